@@ -1,0 +1,73 @@
+/* The engine's life: opening, plans, signals and counters. Sweeps are in layers/forward.c. */
+#include "engine.h"
+
+#include "system/system.h"
+
+#include <stdlib.h>
+
+const char *k3_kernels(int index) {
+    const kernel_set *set = kernels_available(index);
+    return set ? set->name : NULL;
+}
+
+k3_result k3_open(const k3_model *model, int kernels, int threads, k3_engine **engine) {
+    k3_engine *e = *engine = calloc(1, sizeof *e);
+    if (!e) return (k3_result){.status = K3_NO_MEMORY};
+    *e = (k3_engine){.model = model, .kernels = kernels_available(kernels), .threads = threads};
+
+    k3_result result = reader_open(model, &e->counters, &e->source);
+    if (result.status == K3_OK) {
+        e->pool = pool_new(threads);
+        e->tiles = stream_new(model, e->source);
+        e->experts = experts_new(model, e->source, &e->counters);
+        if (!e->pool || !e->tiles || !e->experts) result.status = K3_NO_MEMORY;
+    }
+    if (result.status != K3_OK) {
+        k3_close(e);
+        *engine = NULL;
+    }
+    return result;
+}
+
+void k3_close(k3_engine *e) {
+    if (!e) return;
+    reader_close(e->source); /* first: its reads land in the others' memory */
+    experts_free(e->experts);
+    stream_free(e->tiles);
+    pool_free(e->pool);
+    free(e);
+}
+
+k3_result k3_set_plan(k3_engine *e, const k3_plan *plan) {
+    bool whole = stream_set_plan(e->tiles, plan);
+    experts_set_plan(e->experts, plan);
+    return (k3_result){.status = whole ? K3_OK : K3_NO_MEMORY};
+}
+
+void k3_stop(k3_engine *e, bool set) {
+    if (set) {
+        ATOMIC_OR(&e->halt, HALT_STOP);
+        reader_wake(e->source);
+    } else {
+        ATOMIC_AND(&e->halt, ~HALT_STOP);
+    }
+}
+
+void k3_pause(k3_engine *e, bool set) { ATOMIC_SET(&e->pause, set); }
+
+k3_counters k3_count(const k3_engine *e) {
+    const k3_counters *live = &e->counters;
+    return (k3_counters){
+        .trunk_bytes = ATOMIC_GET(&live->trunk_bytes),
+        .expert_bytes = ATOMIC_GET(&live->expert_bytes),
+        .disk_wait_ns = ATOMIC_GET(&live->disk_wait_ns),
+        .reading_ns = ATOMIC_GET(&live->reading_ns),
+        .expert_hits = ATOMIC_GET(&live->expert_hits),
+        .expert_misses = ATOMIC_GET(&live->expert_misses),
+        .buffered_files = ATOMIC_GET(&live->buffered_files),
+        .step = ATOMIC_GET(&live->step),
+        .tile = ATOMIC_GET(&live->tile),
+    };
+}
+
+void k3_softmax(float *values, int count) { kernels_available(0)->softmax(values, 1, count); }

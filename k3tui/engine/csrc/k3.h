@@ -1,0 +1,216 @@
+/* The engine's whole interface, and its cffi declaration.
+ *
+ * The caller parses files, checks shapes, plans memory and owns every State. The engine parses
+ * nothing, prints nothing and never exits. Calls on one engine must not overlap, except those
+ * marked "any thread". */
+#ifndef K3_H
+#define K3_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* ---- The model: tables that must outlive the engine ---- */
+
+typedef enum { K3_BF16, K3_F16, K3_F32, K3_MXFP4, K3_PACKED } k3_format;
+
+typedef struct {
+    int64_t file; /* an index into k3_model.paths */
+    int64_t offset, bytes;
+} k3_span;
+
+/* A matrix of the trunk or the head, cut into consecutive tiles of `tile_rows` rows (the last
+ * may have fewer). A matrix that the model does not have has no rows. */
+typedef struct {
+    k3_format format;
+    int rows, cols;
+    int first_tile, tile_rows;
+} k3_matrix;
+
+/* The matrices in these structs stand in order of use, and so must their tiles. */
+typedef struct {
+    k3_matrix q_proj, k_proj, v_proj, f_a_proj, f_b_proj, b_proj, g_a_proj, g_proj, o_proj;
+    const float *q_conv1d, *k_conv1d, *v_conv1d; /* [head][tap][head_dim] */
+    const float *A_log, *dt_bias, *o_norm;
+} k3_kda;
+
+typedef struct {
+    k3_matrix q_a_proj, q_proj, kv_a_proj, g_proj;
+    k3_matrix kv_b_proj; /* always one tile */
+    k3_matrix o_proj;
+    const float *q_a_norm, *kv_a_norm;
+} k3_mla;
+
+typedef struct {
+    k3_matrix gate_proj, up_proj, down_proj;
+} k3_mlp;
+
+typedef struct {
+    k3_span values[3]; /* gate, up, down */
+    k3_span scales[3]; /* empty unless MXFP4 */
+} k3_expert;
+
+typedef struct {
+    k3_matrix router; /* one row an expert */
+    k3_mlp shared;
+    k3_matrix down_proj, up_proj;
+    const float *bias, *norm;
+    k3_format format;
+    const k3_expert *experts;
+} k3_moe;
+
+/* What stands before attention, feed-forward and the head: a residual mix, then a norm. */
+typedef struct {
+    const float *res_norm, *res_proj; /* NULL without attention residuals */
+    const float *norm;
+} k3_inlet;
+
+/* A layer has one of `kda` and `mla`, and one of `mlp` and `moe`. */
+typedef struct {
+    k3_inlet attention, feed_forward;
+    k3_kda kda;
+    k3_mla mla;
+    k3_mlp mlp;
+    k3_moe moe;
+    int first_tile;
+} k3_layer;
+
+typedef struct {
+    int layers, hidden, vocabulary;
+    int block_size; /* layers in a block of attention residuals; 0 without them */
+    float eps;
+    bool situ; /* the activation: situ, or else silu */
+    float situ_beta, situ_linear_beta;
+
+    int kda_heads, kda_dim, conv_taps;
+    bool bounded_gate;
+    float gate_lower_bound;
+
+    int mla_heads, nope_dim, rope_dim, value_dim, kv_rank;
+
+    int chosen, expert_inputs, expert_width;
+    bool renormalise;
+    float routed_scale;
+} k3_shape;
+
+typedef struct {
+    k3_shape shape;
+    const k3_layer *layers;
+    k3_inlet output;
+    k3_matrix head;
+    k3_span embedding;
+    k3_format embedding_format;
+    const k3_span *tiles;
+    const bool *packed; /* for each tile: whether it holds its BF16 rows as K3_PACKED */
+    int tile_count;
+    const char *const *paths;
+    int file_count;
+    int64_t expert_slot_bytes; /* room for any expert, with each of its reads widened */
+    bool allow_zeros;          /* or else a tile or tensor of zeros is an unfinished download */
+} k3_model;
+
+/* ---- The engine ---- */
+
+typedef struct k3_engine k3_engine;
+
+typedef enum {
+    K3_OK,
+    K3_STOPPED,
+    K3_PAUSED,
+    K3_NO_MEMORY,
+    K3_READ_FAILED,
+    K3_ONLY_ZEROS,
+    K3_NAN_SCALE,
+    K3_NOT_FINITE
+} k3_status;
+
+typedef struct {
+    k3_status status;
+    int64_t file, offset; /* where a read failed, or found damage */
+    char message[128];
+} k3_result;
+
+/* The instruction sets that this processor runs, fastest first; NULL past the last. */
+const char *k3_kernels(int index);
+
+k3_result k3_open(const k3_model *model, int kernels, int threads, k3_engine **engine);
+void k3_close(k3_engine *engine);
+
+/* ---- Memory ---- */
+
+/* A read starts and ends on a multiple of this, and takes that much more memory. */
+enum { K3_READ_ALIGNMENT = 4096 };
+
+typedef struct {
+    const int *pinned_tiles;   /* leading tiles to pin, in each layer and then in the head */
+    int64_t ring_bytes;        /* at least the largest streamed tile */
+    const int *cached_experts; /* for each layer */
+    int experts_in_flight;
+} k3_plan;
+
+/* Frees what the plan drops. What it adds is filled when first needed. */
+k3_result k3_set_plan(k3_engine *engine, const k3_plan *plan);
+
+/* The scratch memory of a sweep whose runs all end within `context` positions. */
+int64_t k3_workspace_bytes(const k3_model *model, int threads, int runs, int positions,
+                           int context);
+
+/* ---- Sweeps ---- */
+
+/* Consecutive positions of one State.
+ *
+ * A sweep goes in steps: the embedding, each layer's attention and feed-forward, the head. A step
+ * changes nothing here until it is whole, so a run can be resumed however its sweep ended. */
+typedef struct {
+    const int32_t *ids;
+    int count;
+    int position;         /* of ids[0] */
+    int step;             /* the next one: 0 at first, and 2 * layers + 2 when finished */
+    int logit_rows;       /* how many of the last positions want logits */
+    int drafts;           /* how many of the last positions are guesses, for k3_accept to settle */
+    float *journal;       /* [layer][draft][4 * kda_heads * kda_dim + kda_heads] */
+    float *residuals;     /* [count][blocks + 1][hidden], with the running sum last */
+    float *const *memory; /* for each layer: its KDA state, or its latent cache */
+} k3_run;
+
+/* Writes the wanted rows of logits one after another. The workspace is 64-byte aligned. */
+k3_result k3_sweep(k3_engine *engine, k3_run *runs, int run_count, void *workspace, float *logits);
+
+/* A finished run's drafts leave no mark on its KDA state. This replays the first `accepted` of
+ * them into it from the journal, which that uses up. No weight is read. */
+void k3_accept(k3_engine *engine, const k3_run *run, int accepted);
+
+/* Any thread. While set, a sweep ends at its next tile (stop) or its next step (pause). */
+void k3_stop(k3_engine *engine, bool set);
+void k3_pause(k3_engine *engine, bool set);
+
+/* Totals since the engine opened, and where the running sweep stands. */
+typedef struct {
+    int64_t trunk_bytes, expert_bytes; /* read from disk */
+    int64_t disk_wait_ns;              /* in which compute stood still for a read */
+    int64_t reading_ns;                /* in which some read was running */
+    int64_t expert_hits, expert_misses;
+    int64_t buffered_files; /* those whose filesystem refused direct I/O */
+    int64_t step, tile;
+} k3_counters;
+
+/* Any thread. */
+k3_counters k3_count(const k3_engine *engine);
+
+/* ---- Without an engine ---- */
+
+/* Packs `count` BF16 weights, a multiple of 32, into fewer bytes than they had, and returns how
+ * many; or 0 if they do not fit. `packed` has room for the weights as they were. */
+int64_t k3_pack(const uint8_t *weights, int64_t count, uint8_t *packed);
+
+/* The way back. False if `bytes` is too few for `count` weights. */
+bool k3_unpack(const uint8_t *packed, int64_t bytes, int64_t count, uint8_t *weights);
+
+/* The most that these threads can do in a second: bytes read from a buffer of the given size, and
+ * floating-point operations. 0 if there is no memory for the trial. */
+double k3_memory_speed(int kernels, int threads, int64_t bytes, double seconds);
+double k3_arithmetic_speed(int kernels, int threads, double seconds);
+
+/* In place, with the engine's own exponential, so that a draw is the same on every machine. */
+void k3_softmax(float *values, int count);
+
+#endif

@@ -1,0 +1,174 @@
+/* A sweep: every position through the embedding, each layer and the head, one step at a time. */
+#include "layers/residual.h"
+
+#include <math.h>
+
+/* ---- Steps ---- */
+
+static int head_step(const k3_shape *shape) { return 2 * shape->layers + 1; }
+
+/* True if the step is whole and its outputs are numbers: only then may it change a State. */
+static bool sound(sweep *s, rows y, int width) {
+    for (int p = 0; p < s->size.positions && !halted(s); p++) {
+        const float *values = row(y, p);
+        int finite = 1;
+        for (int i = 0; i < width; i++) finite &= isfinite(values[i]) != 0;
+        if (!finite) fail(s, (k3_result){.status = K3_NOT_FINITE});
+    }
+    return !halted(s);
+}
+
+static bool attention_step(sweep *s, const k3_layer *w, rows x, rows y) {
+    const int blocks = blocks_after(s->shape, s->layer);
+    const bool is_kda = w->kda.o_proj.rows > 0;
+    rows spares = {0};
+
+    residual_read(s, &w->attention, blocks, x);
+    if (is_kda)
+        spares = kda(s, &w->kda, x, y);
+    else
+        mla(s, &w->mla, x, y);
+    if (!sound(s, y, s->shape->hidden)) return false;
+
+    if (is_kda) kda_commit(s, spares);
+    bool opens_block = blocks_after(s->shape, s->layer + 1) > blocks;
+    residual_add(s, opens_block ? blocks : -1, y);
+    return true;
+}
+
+static bool feed_forward_step(sweep *s, const k3_layer *w, rows x, rows y) {
+    residual_read(s, &w->feed_forward, blocks_after(s->shape, s->layer + 1), x);
+    if (w->moe.router.rows)
+        moe(s, &w->moe, x, y);
+    else
+        mlp(s, &w->mlp, x, y);
+    if (!sound(s, y, s->shape->hidden)) return false;
+
+    residual_add(s, -1, y);
+    return true;
+}
+
+static bool logits_step(sweep *s, const k3_model *model, rows x, float *logits) {
+    rows y = {logits, (size_t)s->shape->vocabulary};
+    residual_read(s, &model->output, blocks_after(s->shape, s->shape->layers), x);
+    multiply(s, &model->head, x, y);
+    return sound(s, y, s->shape->vocabulary);
+}
+
+static bool take_step(sweep *s, int step, rows x, rows y, float *logits) {
+    const k3_model *model = s->engine->model;
+    if (s->size.positions == 0) return true;
+    if (step == 0) {
+        embed(s);
+        return !halted(s);
+    }
+    if (step == head_step(s->shape)) return logits_step(s, model, x, logits);
+    s->layer = (step - 1) / 2;
+    return (step % 2 ? attention_step : feed_forward_step)(s, &model->layers[s->layer], x, y);
+}
+
+/* ---- Scratch memory ---- */
+
+/* What lasts through all the steps. */
+typedef struct {
+    place *places;
+    int *starts;
+    rows x, y;
+} frame;
+
+static frame carve(arena *a, extent size) {
+    frame f;
+    f.places = arena_take(a, (size_t)size.positions * sizeof *f.places);
+    f.starts = arena_take(a, (size_t)(size.runs + 1) * sizeof *f.starts);
+    f.x = arena_rows(a, size.positions, size.shape->hidden);
+    f.y = arena_rows(a, size.positions, size.shape->hidden);
+    return f;
+}
+
+int64_t k3_workspace_bytes(const k3_model *model, int threads, int runs, int positions,
+                           int context) {
+    extent size = {&model->shape, threads, runs, positions, context};
+    arena lasting = {0}, step = {0};
+    carve(&lasting, size);
+    residual_measure(&lasting, size);
+    embed_measure(&step, model, size);
+    for (const k3_layer *w = model->layers; w < model->layers + model->shape.layers; w++) {
+        arena attention = {0}, feed_forward = {0};
+        if (w->kda.o_proj.rows)
+            kda_measure(&attention, &w->kda, size);
+        else
+            mla_measure(&attention, &w->mla, size);
+        if (w->moe.router.rows)
+            moe_measure(&feed_forward, &w->moe, size);
+        else
+            mlp_measure(&feed_forward, &w->mlp, size);
+        step.used = MAX(step.used, MAX(attention.used, feed_forward.used));
+    }
+    return (int64_t)(lasting.used + step.used);
+}
+
+/* ---- The sweep ---- */
+
+/* Lines up the positions of the runs that stand at this step. The head takes only those that
+ * want logits. */
+static void gather(sweep *s, k3_run *runs, int run_count, int step) {
+    s->size.runs = s->size.positions = 0;
+    for (k3_run *run = runs; run < runs + run_count; run++) {
+        if (run->step != step) continue;
+        s->starts[s->size.runs++] = s->size.positions;
+        int first = step == head_step(s->shape) ? run->count - run->logit_rows : 0;
+        for (int i = first; i < run->count; i++) s->places[s->size.positions++] = (place){run, i};
+    }
+    s->starts[s->size.runs] = s->size.positions;
+}
+
+static int first_tile(const k3_model *model, int step) {
+    if (step == head_step(&model->shape)) return model->head.first_tile;
+    const k3_layer *w = &model->layers[MAX(step - 1, 0) / 2];
+    if (step == 0 || step % 2) return w->first_tile;
+    return w->moe.router.rows ? w->moe.router.first_tile : w->mlp.gate_proj.first_tile;
+}
+
+static void begin_reading(k3_engine *e, int step, bool with_head) {
+    if (e->unsettled) {
+        stream_reset(e->tiles);
+        experts_reset(e->experts);
+        e->unsettled = false;
+    }
+    ATOMIC_AND(&e->halt, ~HALT_FAILURE);
+    ATOMIC_SET(&e->counters.tile, first_tile(e->model, step));
+    stream_begin(e->tiles, first_tile(e->model, step), with_head);
+}
+
+k3_result k3_sweep(k3_engine *e, k3_run *runs, int run_count, void *workspace, float *logits) {
+    const k3_shape *shape = &e->model->shape;
+    sweep s = {
+        .engine = e, .shape = shape, .kernels = e->kernels, .failure = {.status = K3_STOPPED}};
+    s.size = (extent){.shape = shape, .threads = e->threads, .runs = run_count};
+    int step = head_step(shape);
+    bool with_head = false;
+    for (const k3_run *run = runs; run < runs + run_count; run++) {
+        s.size.positions += run->count;
+        s.size.context = MAX(s.size.context, run->position + run->count);
+        step = MIN(step, run->step);
+        with_head |= run->logit_rows > 0;
+    }
+    arena lasting = {workspace, 0};
+    frame f = carve(&lasting, s.size);
+    s.places = f.places;
+    s.starts = f.starts;
+
+    for (begin_reading(e, step, with_head); step <= head_step(shape); step++) {
+        ATOMIC_SET(&e->counters.step, step);
+        if (ATOMIC_GET(&e->pause)) return (k3_result){.status = K3_PAUSED};
+        gather(&s, runs, run_count, step);
+        s.scratch = lasting;
+        if (!take_step(&s, step, f.x, f.y, logits)) {
+            reader_cancel(e->source);
+            e->unsettled = true;
+            return s.failure;
+        }
+        for (k3_run *run = runs; run < runs + run_count; run++) run->step += run->step == step;
+    }
+    return (k3_result){.status = K3_OK};
+}

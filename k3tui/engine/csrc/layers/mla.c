@@ -1,0 +1,133 @@
+/* Multi-head latent attention. The cache holds one latent a position for all heads: kv_rank
+ * normalised values, then rope_dim plain ones. Keys and values are never expanded from it; each
+ * query is carried into the latent space instead, and each result back out. */
+#include "layers/sweep.h"
+
+#include <math.h>
+#include <string.h>
+
+static const float LATENT_EPS = 1e-6f; /* whatever the config's rms_norm_eps */
+
+enum {
+    MOST_HEADS = 24,      /* that share one pass over the cache */
+    MOST_SCORES = 1 << 21 /* in one task, which bounds its memory and its time */
+};
+
+typedef struct {
+    sweep *s;
+    const k3_mla *w;
+    matrix kv_b;
+    rows low_rank, q, kv, gate, out;
+    rows latents; /* [position][head][latent]: first the queries, then what they gathered */
+    float *scores;
+    size_t scores_a_thread;
+    int heads_a_task;
+} mla_job;
+
+static int latent_width(const k3_shape *shape) { return shape->kv_rank + shape->rope_dim; }
+
+static mla_job carve(arena *a, const k3_mla *w, extent size) {
+    const k3_shape *shape = size.shape;
+    mla_job job = {.w = w};
+    job.low_rank = arena_rows(a, size.positions, w->q_a_proj.rows);
+    job.q = arena_rows(a, size.positions, w->q_proj.rows);
+    job.kv = arena_rows(a, size.positions, latent_width(shape));
+    job.gate = arena_rows(a, size.positions, w->g_proj.rows);
+    job.out = arena_rows(a, size.positions, w->o_proj.cols);
+    job.latents = arena_rows(a, size.positions, shape->mla_heads * latent_width(shape));
+
+    size_t context = (size_t)size.context;
+    job.scores_a_thread = MAX(context, MIN(MOST_HEADS * context, (size_t)MOST_SCORES));
+    job.scores = arena_take(a, (size_t)size.threads * job.scores_a_thread * sizeof(float));
+    int fair = CEIL_DIV(shape->mla_heads, CEIL_DIV(size.threads, size.positions));
+    job.heads_a_task = MIN(fair, (int)(job.scores_a_thread / context));
+    return job;
+}
+
+void mla_measure(arena *a, const k3_mla *w, extent size) { carve(a, w, size); }
+
+/* Rows past a run's finished positions mean nothing yet, so writing them needs no undoing. */
+static void cache_task(void *argument, int position, int thread) {
+    (void)thread;
+    const mla_job *job = argument;
+    const sweep *s = job->s;
+    const place at = s->places[position];
+    const int width = latent_width(s->shape);
+    float *latent = at.run->memory[s->layer] + (size_t)(at.run->position + at.index) * width;
+    memcpy(latent, row(job->kv, position), (size_t)width * sizeof *latent);
+    s->kernels->rms(latent, latent, job->w->kv_a_norm, LATENT_EPS, s->shape->kv_rank);
+}
+
+/* A head's rows of kv_b_proj are nope_dim for keys, then value_dim for values. */
+static matrix head_rows(const mla_job *job, int head, int skip, int count) {
+    const k3_shape *shape = job->s->shape;
+    return matrix_rows(job->kv_b, head * (shape->nope_dim + shape->value_dim) + skip, count);
+}
+
+static void query_task(void *argument, int head, int thread) {
+    (void)thread;
+    const mla_job *job = argument;
+    const sweep *s = job->s;
+    const k3_shape *shape = s->shape;
+    rows q = columns(job->q, head * (shape->nope_dim + shape->rope_dim));
+    rows latents = columns(job->latents, head * latent_width(shape));
+    matrix keys = head_rows(job, head, 0, shape->nope_dim);
+    s->kernels->combine(&keys, batch_of(q, latents, s->size.positions));
+    for (int p = 0; p < s->size.positions; p++)
+        memcpy(row(latents, p) + shape->kv_rank, row(q, p) + shape->nope_dim,
+               (size_t)shape->rope_dim * sizeof(float));
+}
+
+static void attend_task(void *argument, int task, int thread) {
+    const mla_job *job = argument;
+    const sweep *s = job->s;
+    const k3_shape *shape = s->shape;
+    const int groups = CEIL_DIV(shape->mla_heads, job->heads_a_task), width = latent_width(shape);
+    const int position = task / groups, first = task % groups * job->heads_a_task;
+    const int heads = MIN(job->heads_a_task, shape->mla_heads - first);
+    const place at = s->places[position];
+    const int seen = at.run->position + at.index + 1;
+
+    matrix cache = matrix_of(K3_F32, seen, width, at.run->memory[s->layer], NULL);
+    rows latents = {row(job->latents, position) + first * width, (size_t)width};
+    rows scores = {job->scores + (size_t)thread * job->scores_a_thread, (size_t)seen};
+    s->kernels->multiply(&cache, batch_of(latents, scores, heads));
+    float factor = 1 / sqrtf((float)(shape->nope_dim + shape->rope_dim));
+    for (int head = 0; head < heads; head++) s->kernels->softmax(row(scores, head), factor, seen);
+    cache.cols = shape->kv_rank;
+    s->kernels->combine(&cache, batch_of(scores, latents, heads));
+}
+
+static void value_task(void *argument, int head, int thread) {
+    (void)thread;
+    const mla_job *job = argument;
+    const sweep *s = job->s;
+    const int dim = s->shape->value_dim;
+    rows latents = columns(job->latents, head * latent_width(s->shape));
+    rows out = columns(job->out, head * dim);
+    matrix values = head_rows(job, head, s->shape->nope_dim, dim);
+    s->kernels->multiply(&values, batch_of(latents, out, s->size.positions));
+    for (int p = 0; job->w->g_proj.rows && p < s->size.positions; p++)
+        s->kernels->gate(row(out, p), row(job->gate, p) + head * dim, dim);
+}
+
+void mla(sweep *s, const k3_mla *w, rows x, rows y) {
+    const int heads = s->shape->mla_heads, positions = s->size.positions;
+    mla_job job = carve(&s->scratch, w, s->size);
+    job.s = s;
+    if (w->q_a_proj.rows) {
+        multiply(s, &w->q_a_proj, x, job.low_rank);
+        normalise(s, job.low_rank, w->q_a_norm, LATENT_EPS, w->q_a_proj.rows);
+    }
+    multiply(s, &w->q_proj, w->q_a_proj.rows ? job.low_rank : x, job.q);
+    multiply(s, &w->kv_a_proj, x, job.kv);
+    if (w->g_proj.rows) multiply(s, &w->g_proj, x, job.gate);
+    parallel(s, positions, cache_task, &job);
+
+    if (!hold(s, &w->kv_b_proj, &job.kv_b)) return;
+    parallel(s, heads, query_task, &job);
+    parallel(s, positions * CEIL_DIV(heads, job.heads_a_task), attend_task, &job);
+    parallel(s, heads, value_task, &job);
+    release(s, &w->kv_b_proj);
+    multiply(s, &w->o_proj, job.out, y);
+}

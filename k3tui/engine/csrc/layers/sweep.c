@@ -1,0 +1,153 @@
+#include "layers/sweep.h"
+
+#include "kernels/packed.h"
+
+enum { CACHE_LINE = 64 };
+
+/* ---- Scratch memory ---- */
+
+void *arena_take(arena *a, size_t bytes) {
+    void *taken = a->base ? a->base + a->used : NULL;
+    a->used += ROUND_UP(bytes, CACHE_LINE);
+    return taken;
+}
+
+/* An odd number of cache lines to a row spreads the rows over all the sets of a cache. */
+rows arena_rows(arena *a, int count, int width) {
+    size_t bytes = (CEIL_DIV((size_t)width * sizeof(float), CACHE_LINE) | 1) * CACHE_LINE;
+    return (rows){arena_take(a, (size_t)count * bytes), bytes / sizeof(float)};
+}
+
+/* ---- Halting and waiting ---- */
+
+bool halted(const sweep *s) { return ATOMIC_GET(&s->engine->halt) != 0; }
+
+void fail(sweep *s, k3_result failure) {
+    if (!(ATOMIC_OR(&s->engine->halt, HALT_FAILURE) & HALT_FAILURE)) s->failure = failure;
+    reader_wake(s->engine->source);
+}
+
+bool await_read(sweep *s, const request *read, int waiters) {
+    k3_engine *e = s->engine;
+    if (ATOMIC_GET(&read->state) == READ_DONE) return true;
+    int64_t start = clock_ns();
+    bool done = reader_wait(e->source, read, &e->halt);
+    ATOMIC_ADD(&e->counters.disk_wait_ns, (clock_ns() - start) * waiters / e->threads);
+    if (ATOMIC_GET(&read->state) == READ_FAILED) fail(s, read->failure);
+    return done;
+}
+
+typedef struct {
+    sweep *s;
+    task_fn *run;
+    void *job;
+} guarded_job;
+
+static void run_unless_halted(void *job, int task, int thread) {
+    guarded_job *guarded = job;
+    if (!halted(guarded->s)) guarded->run(guarded->job, task, thread);
+}
+
+void parallel(sweep *s, int tasks, task_fn *run, void *job) {
+    if (!halted(s))
+        pool_run(s->engine->pool, tasks, run_unless_halted, &(guarded_job){s, run, job});
+}
+
+/* ---- Products ---- */
+
+enum {
+    TASK_WEIGHTS = 1 << 18, /* enough that claiming a task costs nothing beside doing it */
+    TASK_POSITIONS = 96,    /* few enough that a stop never waits long for a task */
+    FEW_ROWS = 8,
+    BLOCK_ROWS = 32 /* many positions need this many rows to pay for loading them */
+};
+
+grid grid_of(const matrix *w, int positions, int threads) {
+    int unit = positions > 2 ? BLOCK_ROWS : FEW_ROWS;
+    int worthwhile = CEIL_DIV(TASK_WEIGHTS, w->cols), fair = CEIL_DIV(w->rows, threads);
+    grid g = {.rows = ROUND_UP(MIN(worthwhile, MAX(fair, worthwhile / 4)), unit),
+              .positions = TASK_POSITIONS};
+    g.row_tasks = CEIL_DIV(w->rows, g.rows);
+    g.tasks = g.row_tasks * CEIL_DIV(positions, g.positions);
+    return g;
+}
+
+cell multiply_cell(const sweep *s, const matrix *w, batch b, grid g, int task) {
+    int first_position = task / g.row_tasks * g.positions, first_row = task % g.row_tasks * g.rows;
+    if (first_row >= w->rows) return (cell){0}; /* a last tile is short of the grid */
+    matrix part = matrix_rows(*w, first_row, g.rows);
+    b = batch_part(b, first_position, g.positions);
+    b.y += first_row;
+    s->kernels->multiply(&part, b);
+    return (cell){first_position, b.count, first_row, part.rows};
+}
+
+static matrix tile_of(const sweep *s, const k3_matrix *w, int index, const request *read) {
+    int height = MIN(w->tile_rows, w->rows - index * w->tile_rows);
+    if (s->engine->model->packed[w->first_tile + index])
+        return packed_matrix(height, w->cols, request_data(read), read->span.bytes);
+    return matrix_of(w->format, height, w->cols, request_data(read), NULL);
+}
+
+typedef struct {
+    sweep *s;
+    const k3_matrix *w;
+    batch b;
+    grid g; /* of one tile */
+} product;
+
+/* Each task awaits its own tile, so no thread waits for another between tiles. */
+static void multiply_task(void *job, int task, int thread) {
+    (void)thread;
+    product *p = job;
+    k3_engine *e = p->s->engine;
+    int index = task / p->g.tasks, tile = p->w->first_tile + index;
+    const request *read = stream_tile(e->tiles, tile);
+    if (task % p->g.tasks == 0) ATOMIC_SET(&e->counters.tile, tile);
+    if (!await_read(p->s, read, 1)) return;
+
+    matrix w = tile_of(p->s, p->w, index, read);
+    batch b = p->b;
+    b.y += index * p->w->tile_rows;
+    multiply_cell(p->s, &w, b, p->g, task % p->g.tasks);
+    stream_release(e->tiles, tile, p->g.tasks);
+}
+
+void multiply(sweep *s, const k3_matrix *w, rows x, rows y) {
+    int tiles = CEIL_DIV(w->rows, w->tile_rows), positions = s->size.positions;
+    matrix full_tile = matrix_of(w->format, MIN(w->tile_rows, w->rows), w->cols, NULL, NULL);
+    product p = {s, w, batch_of(x, y, positions),
+                 grid_of(&full_tile, positions, CEIL_DIV(s->size.threads, tiles))};
+    /* The first wait is every thread's, even when there are too few tasks to go round. */
+    if (await_read(s, stream_tile(s->engine->tiles, w->first_tile), s->size.threads))
+        parallel(s, tiles * p.g.tasks, multiply_task, &p);
+}
+
+bool hold(sweep *s, const k3_matrix *w, matrix *held) {
+    const request *read = stream_tile(s->engine->tiles, w->first_tile);
+    if (halted(s) || !await_read(s, read, s->size.threads)) return false;
+    *held = tile_of(s, w, 0, read);
+    return true;
+}
+
+void release(sweep *s, const k3_matrix *w) { stream_release(s->engine->tiles, w->first_tile, 1); }
+
+/* ---- Norms ---- */
+
+typedef struct {
+    sweep *s;
+    rows x;
+    const float *weight;
+    float eps;
+    int width;
+} norm_job;
+
+static void normalise_task(void *job, int position, int thread) {
+    (void)thread;
+    norm_job *n = job;
+    n->s->kernels->rms(row(n->x, position), row(n->x, position), n->weight, n->eps, n->width);
+}
+
+void normalise(sweep *s, rows x, const float *weight, float eps, int width) {
+    parallel(s, s->size.positions, normalise_task, &(norm_job){s, x, weight, eps, width});
+}

@@ -1,0 +1,123 @@
+/* What the layers share while a sweep runs: its positions, its scratch memory, and operations on
+ * all positions at once.
+ *
+ * Once a sweep is halted, by a stop or a failure, every operation does nothing. So the layers read
+ * straight through with no checks, and the step is dropped at its end instead of committed. */
+#ifndef K3_SWEEP_H
+#define K3_SWEEP_H
+
+#include "engine.h"
+#include "system/system.h"
+
+/* ---- Scratch memory ---- */
+
+/* With no base, an arena only adds up what is asked of it. */
+typedef struct {
+    uint8_t *base;
+    size_t used;
+} arena;
+
+void *arena_take(arena *a, size_t bytes);
+
+/* Vectors of one width, a row for each position. */
+typedef struct {
+    float *data;
+    size_t stride;
+} rows;
+
+rows arena_rows(arena *a, int count, int width);
+
+static inline float *row(rows r, int index) { return r.data + (size_t)index * r.stride; }
+
+static inline batch batch_of(rows x, rows y, int count) {
+    return (batch){x.data, x.stride, y.data, y.stride, count};
+}
+
+/* The rows from column `first` on. */
+static inline rows columns(rows r, int first) { return (rows){r.data + first, r.stride}; }
+
+/* ---- The sweep ---- */
+
+typedef struct {
+    k3_run *run;
+    int index; /* within the run */
+} place;
+
+/* All that decides how much scratch memory a step needs. */
+typedef struct {
+    const k3_shape *shape;
+    int threads, runs, positions, context;
+} extent;
+
+typedef struct {
+    k3_engine *engine;
+    const k3_shape *shape;
+    const kernel_set *kernels;
+    k3_result failure;
+
+    /* The step in hand. Each run that takes part has a stretch of the positions. */
+    int layer;
+    extent size;
+    place *places; /* for each position */
+    int *starts;   /* for each run, its first position */
+    arena scratch;
+} sweep;
+
+bool halted(const sweep *s);
+
+/* Any thread. The first failure is the one reported. */
+void fail(sweep *s, k3_result failure);
+
+/* Awaits a read that `waiters` of the threads need. False if the sweep was halted. */
+bool await_read(sweep *s, const request *read, int waiters);
+
+/* Runs tasks on all threads, skipping those that would start after a halt. */
+void parallel(sweep *s, int tasks, task_fn *run, void *job);
+
+/* ---- Operations on every position ---- */
+
+/* How a product is cut into tasks. Threads split outputs, never a sum. */
+typedef struct {
+    int rows, positions;  /* in one task */
+    int row_tasks, tasks; /* in the whole */
+} grid;
+
+grid grid_of(const matrix *w, int positions, int threads);
+
+/* Computes a task's part of the product, and returns that part with its first row and width. */
+typedef struct {
+    int first_position, positions, first_row, rows;
+} cell;
+
+cell multiply_cell(const sweep *s, const matrix *w, batch b, grid g, int task);
+
+/* y = w x, whether w is pinned or streamed. */
+void multiply(sweep *s, const k3_matrix *w, rows x, rows y);
+
+/* The whole of a matrix of one tile, until it is released. False if the sweep was halted. */
+bool hold(sweep *s, const k3_matrix *w, matrix *held);
+void release(sweep *s, const k3_matrix *w);
+
+/* x = rms(x, weight) */
+void normalise(sweep *s, rows x, const float *weight, float eps, int width);
+
+/* gate = act(gate, up), for one position. */
+void activate(const sweep *s, float *gate, const float *up, int width);
+
+/* ---- Layers. Each turns x into y, and measures its scratch memory on an arena. ---- */
+
+void mlp(sweep *s, const k3_mlp *w, rows x, rows y);
+void mlp_measure(arena *a, const k3_mlp *w, extent size);
+
+/* Leaves the runs' new states in the returned spares, for kda_commit. */
+rows kda(sweep *s, const k3_kda *w, rows x, rows y);
+void kda_commit(sweep *s, rows spares);
+void kda_measure(arena *a, const k3_kda *w, extent size);
+
+void mla(sweep *s, const k3_mla *w, rows x, rows y);
+void mla_measure(arena *a, const k3_mla *w, extent size);
+
+void moe(sweep *s, const k3_moe *w, rows x, rows y);
+void moe_measure(arena *a, const k3_moe *w, extent size);
+
+#endif

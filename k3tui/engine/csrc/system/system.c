@@ -1,0 +1,68 @@
+#include "system/system.h"
+
+#include <signal.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { HUGE_PAGE = 2 << 20, STACK_BYTES = 1 << 20 };
+
+int64_t clock_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static size_t whole_pages(size_t bytes) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    return ROUND_UP(bytes, page);
+}
+
+static uint8_t *map(void *at, size_t bytes, int flags) {
+    void *pages = mmap(at, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | flags, -1, 0);
+    if (pages == MAP_FAILED) return NULL;
+#ifdef MADV_HUGEPAGE
+    madvise(pages, bytes, MADV_HUGEPAGE);
+#endif
+    return pages;
+}
+
+uint8_t *pages_new(size_t bytes) {
+    bytes = whole_pages(bytes);
+    if (bytes < HUGE_PAGE) return map(NULL, bytes, 0);
+
+    /* Huge pages need an aligned start: map too much, then cut both ends. */
+    uint8_t *wide = map(NULL, bytes + HUGE_PAGE, 0);
+    if (!wide) return NULL;
+    size_t lead = -(uintptr_t)wide % HUGE_PAGE;
+    if (lead) munmap(wide, lead);
+    munmap(wide + lead + bytes, HUGE_PAGE - lead);
+    return wide + lead;
+}
+
+void pages_free(uint8_t *pages, size_t bytes) {
+    if (pages) munmap(pages, whole_pages(bytes));
+}
+
+void pages_trim(uint8_t *pages, size_t keep, size_t bytes) {
+    keep = whole_pages(keep);
+    if (keep >= bytes) return;
+#ifdef __linux__
+    madvise(pages + keep, bytes - keep, MADV_DONTNEED);
+#else
+    map(pages + keep, bytes - keep, MAP_FIXED); /* elsewhere that advice is only a hint */
+#endif
+}
+
+bool thread_start(pthread_t *thread, void *(*body)(void *), void *argument) {
+    pthread_attr_t attributes;
+    sigset_t all, before;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int error = pthread_create(thread, &attributes, body, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
+    return error == 0;
+}

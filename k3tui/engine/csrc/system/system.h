@@ -1,0 +1,37 @@
+/* The little that the engine needs from the compiler and the operating system. */
+#ifndef K3_SYSTEM_H
+#define K3_SYSTEM_H
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+/* C99 has no atomics; these are GCC's and Clang's, all sequentially consistent. */
+#define ATOMIC_GET(at) __atomic_load_n(at, __ATOMIC_SEQ_CST)
+#define ATOMIC_SET(at, value) __atomic_store_n(at, value, __ATOMIC_SEQ_CST)
+#define ATOMIC_ADD(at, value) __atomic_add_fetch(at, value, __ATOMIC_SEQ_CST)
+#define ATOMIC_OR(at, bits) __atomic_fetch_or(at, bits, __ATOMIC_SEQ_CST)
+#define ATOMIC_AND(at, bits) __atomic_fetch_and(at, bits, __ATOMIC_SEQ_CST)
+#define ATOMIC_SWAP_IF(at, expected, value)                                                        \
+    __atomic_compare_exchange_n(at, expected, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)
+
+int64_t clock_ns(void);
+
+/* Memory straight from the system, in huge pages where it has them. It becomes resident as it is
+ * touched, and freeing it really lowers RSS. NULL when there is none. */
+uint8_t *pages_new(size_t bytes);
+void pages_free(uint8_t *pages, size_t bytes);
+
+/* Returns all but the first `keep` bytes to the system. They stay usable. */
+void pages_trim(uint8_t *pages, size_t keep, size_t bytes);
+
+/* Starts a thread that leaves every signal to the caller's threads. */
+bool thread_start(pthread_t *thread, void *(*body)(void *), void *argument);
+
+#endif

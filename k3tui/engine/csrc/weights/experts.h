@@ -1,0 +1,40 @@
+/* Routed experts on their way from disk, and a least-recently-used cache of them for each layer.
+ * (One cache for all layers would never hit until it held a whole token's experts.) */
+#ifndef K3_EXPERTS_H
+#define K3_EXPERTS_H
+
+#include "weights/reader.h"
+
+typedef struct expert_cache expert_cache;
+
+/* One expert in memory, once all its reads are done. Tensors that adjoin on disk share a read. */
+typedef struct expert_slot {
+    const uint8_t *values[3], *scales[3];
+    request reads[6];
+    int read_count;
+
+    uint8_t *pages;
+    int64_t last_used;
+    bool cached;
+    struct expert_slot *next_spare;
+} expert_slot;
+
+expert_cache *experts_new(const k3_model *model, reader *source, k3_counters *counters);
+void experts_free(expert_cache *c);
+
+/* These two need a drained reader. The first forgets the experts that were on their way. */
+void experts_reset(expert_cache *c);
+void experts_set_plan(expert_cache *c, const k3_plan *plan);
+
+/* Starts reading the experts that a layer will use, in the order given. `ids` must last until the
+ * final experts_release. */
+void experts_begin(expert_cache *c, int layer, const int *ids, int count);
+
+/* The next of those experts, or NULL if there is no memory for it. Release it before the next. */
+const expert_slot *experts_next(expert_cache *c);
+void experts_release(expert_cache *c);
+
+/* Looks for damage in that expert, once its reads are done. */
+k3_result experts_inspect(expert_cache *c);
+
+#endif

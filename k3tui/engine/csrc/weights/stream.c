@@ -1,0 +1,173 @@
+#include "weights/stream.h"
+
+#include "system/system.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    request read;
+    bool pinned, released;
+    int users_done;    /* atomic */
+    size_t ring_bytes; /* its room in the ring, with any gap skipped to reach it */
+} tile;
+
+/* The place of one layer's pinned tiles, or the head's. */
+typedef struct {
+    int first_tile, tiles, pinned_tiles;
+    uint8_t *pages;
+    size_t bytes;
+} shelf;
+
+struct tile_stream {
+    reader *source;
+    tile *tiles;
+    shelf *shelves;
+    int tile_count, shelf_count;
+
+    /* The window is the `ahead` tiles from `oldest` on, wrapping at `cycle`. Each has been asked
+     * for or is already pinned. It never laps itself, so a tile needs only one request. */
+    pthread_mutex_t lock;
+    int oldest, ahead, cycle;
+
+    uint8_t *ring;
+    size_t ring_bytes, ring_used, ring_next;
+};
+
+/* ---- The window ---- */
+
+static bool take_ring_room(tile_stream *s, tile *t) {
+    if (s->ring_used == 0) s->ring_next = 0;
+    size_t room = read_room(t->read.span);
+    bool wraps = s->ring_next + room > s->ring_bytes;
+    t->ring_bytes = room + (wraps ? s->ring_bytes - s->ring_next : 0);
+    if (s->ring_used + t->ring_bytes > s->ring_bytes) return false;
+    if (wraps) s->ring_next = 0;
+    t->read.buffer = s->ring + s->ring_next;
+    s->ring_next += room;
+    s->ring_used += t->ring_bytes;
+    return true;
+}
+
+static void read_ahead(tile_stream *s) {
+    for (; s->ahead < s->cycle; s->ahead++) {
+        tile *t = &s->tiles[(s->oldest + s->ahead) % s->cycle];
+        if (!t->pinned && !take_ring_room(s, t)) return;
+        if (ATOMIC_GET(&t->read.state) == READ_IDLE) reader_submit(s->source, &t->read);
+    }
+}
+
+static void retire(tile *t) {
+    if (!t->pinned || ATOMIC_GET(&t->read.state) != READ_DONE)
+        ATOMIC_SET(&t->read.state, READ_IDLE);
+    ATOMIC_SET(&t->users_done, 0);
+    t->released = false;
+}
+
+void stream_reset(tile_stream *s) {
+    reader_drain(s->source);
+    for (int i = 0; i < s->tile_count; i++) retire(&s->tiles[i]);
+    s->ahead = 0;
+    s->ring_used = 0;
+}
+
+void stream_begin(tile_stream *s, int first, bool with_head) {
+    int trunk_tiles = s->shelves[s->shelf_count - 1].first_tile;
+    int cycle = with_head ? s->tile_count : trunk_tiles;
+    bool past_trunk = s->oldest + s->ahead > trunk_tiles;
+    first %= cycle;
+    if (s->ahead && (s->oldest != first || (cycle != s->cycle && past_trunk))) stream_reset(s);
+    s->oldest = first;
+    s->cycle = cycle;
+    read_ahead(s);
+}
+
+/* Threads take tiles in order but finish them in any, so this one may still be waiting for room
+ * that an earlier one holds. Its request is then idle, and awaiting it covers that wait too. */
+const request *stream_tile(tile_stream *s, int index) { return &s->tiles[index].read; }
+
+void stream_release(tile_stream *s, int index, int users) {
+    if (ATOMIC_ADD(&s->tiles[index].users_done, 1) < users) return;
+    pthread_mutex_lock(&s->lock);
+    s->tiles[index].released = true;
+    for (tile *t; (t = &s->tiles[s->oldest])->released; s->ahead--) {
+        if (!t->pinned) s->ring_used -= t->ring_bytes;
+        retire(t);
+        s->oldest = (s->oldest + 1) % s->cycle;
+    }
+    read_ahead(s);
+    pthread_mutex_unlock(&s->lock);
+}
+
+/* ---- Pinning ---- */
+
+static bool pin(tile_stream *s, shelf *h, int count) {
+    if (count && !h->pages && !(h->pages = pages_new(h->bytes))) return false;
+    size_t kept = 0;
+    for (int i = 0; i < h->tiles; i++) {
+        tile *t = &s->tiles[h->first_tile + i];
+        t->pinned = i < count;
+        retire(t);
+        if (t->pinned) {
+            t->read.buffer = h->pages + kept;
+            kept += read_room(t->read.span);
+        }
+    }
+    if (count == 0) {
+        pages_free(h->pages, h->bytes);
+        h->pages = NULL;
+    } else if (count < h->pinned_tiles) {
+        pages_trim(h->pages, kept, h->bytes);
+    }
+    h->pinned_tiles = count;
+    return true;
+}
+
+bool stream_set_plan(tile_stream *s, const k3_plan *plan) {
+    stream_reset(s);
+    if (s->ring_bytes != (size_t)plan->ring_bytes) {
+        pages_free(s->ring, s->ring_bytes);
+        s->ring = plan->ring_bytes ? pages_new((size_t)plan->ring_bytes) : NULL;
+        s->ring_bytes = s->ring ? (size_t)plan->ring_bytes : 0;
+    }
+    bool whole = s->ring_bytes == (size_t)plan->ring_bytes;
+    for (int i = 0; i < s->shelf_count; i++) whole &= pin(s, &s->shelves[i], plan->pinned_tiles[i]);
+    return whole;
+}
+
+/* ---- Making and freeing ---- */
+
+tile_stream *stream_new(const k3_model *model, reader *source) {
+    tile_stream *s = calloc(1, sizeof *s);
+    if (!s) return NULL;
+    pthread_mutex_init(&s->lock, NULL);
+    s->source = source;
+    s->tiles = calloc((size_t)model->tile_count, sizeof *s->tiles);
+    s->shelves = calloc((size_t)model->shape.layers + 1, sizeof *s->shelves);
+    if (!s->tiles || !s->shelves) {
+        stream_free(s);
+        return NULL;
+    }
+    s->tile_count = model->tile_count;
+    s->shelf_count = model->shape.layers + 1;
+    for (int i = model->shape.layers, end = s->tile_count; i >= 0; i--) {
+        shelf *h = &s->shelves[i];
+        h->first_tile =
+            i < model->shape.layers ? model->layers[i].first_tile : model->head.first_tile;
+        h->tiles = end - h->first_tile;
+        for (; end > h->first_tile; end--) {
+            s->tiles[end - 1].read.span = model->tiles[end - 1];
+            h->bytes += read_room(model->tiles[end - 1]);
+        }
+    }
+    return s;
+}
+
+void stream_free(tile_stream *s) {
+    if (!s) return;
+    for (int i = 0; i < s->shelf_count; i++) pages_free(s->shelves[i].pages, s->shelves[i].bytes);
+    pages_free(s->ring, s->ring_bytes);
+    pthread_mutex_destroy(&s->lock);
+    free(s->shelves);
+    free(s->tiles);
+    free(s);
+}

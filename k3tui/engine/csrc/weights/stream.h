@@ -1,0 +1,30 @@
+/* The tiles of the trunk and the head, in order of use.
+ *
+ * A pinned tile is read once, into a place of its own. The others pass through a ring, which is
+ * kept full across the ends of layers and of sweeps. A tile's user cannot tell which is which. */
+#ifndef K3_STREAM_H
+#define K3_STREAM_H
+
+#include "weights/reader.h"
+
+typedef struct tile_stream tile_stream;
+
+tile_stream *stream_new(const k3_model *model, reader *source);
+void stream_free(tile_stream *s);
+
+/* Forgets what was read ahead, and drains the reader. */
+void stream_reset(tile_stream *s);
+
+/* False if memory ran out; the stream then needs another plan before it is used. */
+bool stream_set_plan(tile_stream *s, const k3_plan *plan);
+
+/* Announces a sweep that will use every tile from `first` on, with or without the head's. */
+void stream_begin(tile_stream *s, int first, bool with_head);
+
+/* The read that brings a tile. Await it, then use its data until the tile is released. */
+const request *stream_tile(tile_stream *s, int index);
+
+/* Any thread. The tile's room is reused after `users` such calls. */
+void stream_release(tile_stream *s, int index, int users);
+
+#endif

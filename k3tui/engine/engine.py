@@ -1,0 +1,324 @@
+"""The handle on the C engine. One thread of its own makes every call that must not overlap."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from k3tui.engine import machine, state_file
+from k3tui.engine.checkpoint import Checkpoint
+from k3tui.engine.failures import failure
+from k3tui.engine.ledger import Extent, Ledger, most
+from k3tui.engine.native import choose_kernels, ffi, floats, kernel_sets, lib
+from k3tui.engine.plan import Plan, Planner
+from k3tui.engine.presets import Budget, preset_budget
+from k3tui.engine.state import State, state_bytes
+from k3tui.engine.sweeps import Counters, Progress, Run, Sweep, extent_of, fresh_positions
+from k3tui.engine.tables import Tables
+from k3tui.engine.trunk import Trunk
+from k3tui.errors import BudgetError, K3Error, StateError, UsageError
+
+MOST_THREADS = 1024
+POLL_SECONDS = 0.05
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Status:
+    """The engine as it stands. Every figure but `ceiling` is measured."""
+
+    budget: Budget
+    ceiling: int  # the RSS that the budget allows
+    rss: int
+    plan: Plan
+    waiting: bool  # the running sweep needs more than the budget, which applies once it ends
+    progress: Progress | None
+    counters: Counters
+
+
+class Engine:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        trunk: Trunk,
+        budget: Budget | str = "auto",
+        threads: int | None = None,
+        kernels: str | None = None,
+        allow_zeros: bool = False,
+    ) -> None:
+        self.checkpoint, self.trunk, self.config = checkpoint, trunk, checkpoint.config
+        self.kernels = choose_kernels(kernels)
+        self.threads = machine.usable_cores() if threads is None else threads
+        if not 1 <= self.threads <= MOST_THREADS:
+            raise UsageError(f"--threads is {threads}, but should be 1 to {MOST_THREADS}.")
+        tables = Tables(checkpoint, trunk, allow_zeros or self.config.synthetic)
+        machine.trim_heap()
+        self.planner = Planner(checkpoint, trunk)
+        self.ledger = Ledger(self.config, self.planner, partial(_workspace, tables, self.threads))
+
+        self._size = Extent()  # of the running sweep, or else of a single token
+        self._started: float | None = None
+        self._workspace = floats(0)
+        self._filled = self._pausing = False
+        self.budget = self.check_budget(budget)
+        self.plan, self._peak = self.ledger.plan(self.budget, self._size)
+        self._planned_cap = 0
+
+        opened = ffi.new("k3_engine **")
+        index = kernel_sets().index(self.kernels)
+        self._check(lib.k3_open(tables.model, index, self.threads, opened))
+        self._handle: Any = ffi.gc(opened[0], partial(_close, tables))
+        self._calls = ThreadPoolExecutor(1, "k3tui-engine")
+        self._sweeping = threading.Lock()
+        self._replan()
+
+    def close(self) -> None:
+        """Stops any sweep. The memory goes once no other thread is inside a call."""
+        if self._handle:
+            lib.k3_stop(self._handle, True)
+            self._calls.shutdown()
+            self._handle, self._workspace = None, floats(0)
+
+    @property
+    def _native(self) -> Any:
+        if not (handle := self._handle):
+            raise UsageError("This model is closed. Open it again to use it.")
+        return handle
+
+    def _call(self, function: Callable[..., T], *arguments: object) -> Future[T]:
+        assert self._native
+        return self._calls.submit(function, *arguments)
+
+    def _check(self, result: Any, step: int = 0) -> None:
+        if result.status not in (lib.K3_OK, lib.K3_STOPPED, lib.K3_PAUSED):
+            raise failure(result, self.checkpoint, self.trunk, step)
+
+    # ---- Budgets ----
+
+    def resolve(self, budget: Budget | str) -> Budget:
+        if isinstance(budget, Budget):
+            return budget
+        return preset_budget(budget, self.planner.trunk_bytes, self.planner.expert_bytes)
+
+    def check_budget(self, budget: Budget | str) -> Budget:
+        budget, token = self.resolve(budget), Extent(context=self._size.context)
+        self.ledger.check(budget, token, -self.ledger.held_by_sweeps())
+        self.ledger.check_machine(budget, token)
+        return budget
+
+    def preview(self, budget: Budget | str, runs: int = 1, context: int = 0) -> tuple[Plan, int]:
+        """The plan and ceiling for decoding under a budget, perhaps of several States."""
+        budget = self.resolve(budget)
+        growth = (runs - 1) * self.ledger.state_bytes(context) - self.ledger.held_by_sweeps()
+        size = Extent(runs, runs, max(context, self._size.context), runs)
+        plan, peak = self.ledger.plan(budget, size, growth)
+        return plan, self.ledger.ceiling(budget, peak)
+
+    def set_budget(self, budget: Budget | str) -> None:
+        """From any thread. A running sweep takes it up at its next step."""
+        self.budget = self.check_budget(budget)
+        lib.k3_pause(self._native, True)
+        self._call(self._replan)
+
+    def review(self) -> None:
+        """Lets a budget that follows the machine give memory back, or take more."""
+        if self.ledger.cap(self.budget) != self._planned_cap:
+            self._planned_cap = self.ledger.cap(self.budget)
+            with suppress(K3Error, RuntimeError):  # closed meanwhile
+                lib.k3_pause(self._native, True)
+                self._call(self._replan)
+
+    def _replan(self, growth: int = 0) -> None:
+        budget, ledger = self.budget, self.ledger
+        ledger.measure_overhead(self.plan.size + ledger.held_by_states() + self._workspace.nbytes)
+        first, self._planned_cap = not self._planned_cap, ledger.cap(budget) or 1
+        plan, self._peak = ledger.plan(budget, self._size, growth)
+        if plan != self.plan or first:
+            pinned, cached = (ffi.new("int[]", n) for n in (plan.pinned_tiles, plan.cached_experts))
+            native = ffi.new("k3_plan *", (pinned, plan.ring_bytes, cached, self.planner.in_flight))
+            self._filled &= plan.pinned_bytes <= self.plan.pinned_bytes + plan.ring_bytes // 4
+            self.plan = plan
+            if (result := lib.k3_set_plan(self._native, native)).status != lib.K3_OK:
+                self._planned_cap = 0  # so that the next sweep tries again
+                self._check(result)
+        needed = ledger.workspace_bytes(self._size)
+        if not needed <= self._workspace.nbytes <= max(needed, ledger.usual_workspace(self._size)):
+            self._workspace = floats(0)
+            self._workspace = floats(needed // 4, huge=True)
+
+    # ---- States ----
+
+    def new_state(self, context: int = 0, suspended: int = 0) -> State:
+        """A State for which the budget has made room, even with that much loaded into it."""
+        state = State(self.config, self.checkpoint.fingerprint)
+        growth = self.ledger.growth(suspended) + state_bytes(self.config, context - suspended)
+        growth -= state_bytes(self.config, 0)
+        self.ledger.admit(state)
+        try:
+            self.ledger.check(self.budget, Extent(1, suspended or 1, context or 1), growth)
+        except BudgetError:
+            self.ledger.dismiss(state)
+            raise
+        self._call(self._replan, growth).result()
+        return state
+
+    def copy_state(self, source: State) -> State:
+        suspended = source.suspended and (source.suspended.count, source.suspended.step)
+        state = self.new_state(source.begun, source.begun - source.computed)
+        state.shape_like(source.computed, source.logits is not None, suspended)
+        state.ids, state.seed = list(source.ids), source.seed
+        for target, array in zip(state.arrays().values(), source.arrays().values(), strict=True):
+            target[:] = array
+        return state
+
+    def load_state(self, path: Path) -> State:
+        return state_file.load_state(path, self.checkpoint.fingerprint, self.new_state)
+
+    # ---- Sweeps ----
+
+    def fits(self, runs: list[Run]) -> bool:
+        growth = self.ledger.growth(fresh_positions(runs))
+        return self.ledger.fits(self.budget, extent_of(runs), growth)
+
+    def largest_chunk(self, positions: int) -> int:
+        """About how many of a prompt's positions one sweep could take."""
+
+        def fits(count: int) -> bool:
+            size = Extent(1, count, self._size.context + count)
+            return self.ledger.fits(self.budget, size, self.ledger.growth(count) - held)
+
+        held = self.ledger.held_by_sweeps()
+        return max(most(positions, fits), 1)
+
+    def sweep(
+        self, runs: list[Run], stop: threading.Event, pause_at: float = math.inf
+    ) -> Generator[Progress, None, Sweep]:
+        """Takes the runs through the weights, unless `stop` or the clock suspends them first.
+
+        However it ends, even by an error or by being closed, each State can carry on.
+        """
+        if any(run.state.fingerprint != self.checkpoint.fingerprint for run in runs):
+            raise StateError("That State belongs to another model. Make a new one with this one.")
+        native = self._native
+        if not self._sweeping.acquire(blocking=False):
+            raise UsageError("This model is already generating. Finish or close that first.")
+        self._pausing = False
+        lib.k3_stop(native, False)
+        call = self._call(self._sweep, runs)
+        try:
+            while not wait([call], POLL_SECONDS).done:
+                if stop.is_set():
+                    lib.k3_stop(native, True)
+                elif time.monotonic() > pause_at:
+                    self._pausing = True
+                    lib.k3_pause(native, True)
+                self.review()
+                if progress := self._progress():
+                    yield progress
+        finally:
+            if not call.done():
+                lib.k3_stop(native, True)
+                wait([call])
+            self._sweeping.release()
+        return call.result()
+
+    def _sweep(self, runs: list[Run]) -> Sweep:
+        size, start, before = extent_of(runs), time.monotonic(), self.counters()
+        for run in runs:
+            self.ledger.admit(run.state)
+        self.ledger.check(self.budget, size, self.ledger.growth(fresh_positions(runs)))
+        self._size = size
+        try:
+            self._replan(self.ledger.growth(fresh_positions(runs)))
+            for run in runs:
+                run.begin()
+            steady = self._filled and not any(
+                r.state.suspended and r.state.suspended.step for r in runs
+            )
+            self._started = start
+            steady &= self._run_steps(runs, size)
+        finally:
+            self._started, self._size = None, Extent(context=size.context)
+        whole, counted = runs[0].logits is not None, self.counters().since(before)
+        self._filled |= whole and size.logit_rows > 0
+        return Sweep(
+            positions=size.positions if whole else 0,
+            seconds=time.monotonic() - start,
+            disk_wait_seconds=counted.disk_wait_ns / 1e9,
+            bytes_read=counted.trunk_bytes + counted.expert_bytes,
+            reading_seconds=counted.reading_ns / 1e9,
+            expert_hits=counted.expert_hits,
+            expert_misses=counted.expert_misses,
+            drafted=size.drafts if whole else 0,
+            steady=steady and whole,
+        )
+
+    def _run_steps(self, runs: list[Run], size: Extent) -> bool:
+        """True if one plan held throughout."""
+        logits = floats(size.logit_rows * self.config.vocabulary).reshape(
+            -1, self.config.vocabulary
+        )
+        native_runs = ffi.new("k3_run[]", [run.describe() for run in runs])
+        plans = set()
+        try:
+            while True:
+                lib.k3_pause(self._native, False)
+                self._replan()
+                plans.add(self.plan)
+                scratch, out = ffi.from_buffer(self._workspace), ffi.from_buffer("float[]", logits)
+                result = lib.k3_sweep(self._native, native_runs, len(runs), scratch, out)
+                self._check(result, self.counters().step)
+                if result.status != lib.K3_PAUSED or self._pausing:
+                    return len(plans) == 1
+        finally:
+            for index, run in enumerate(runs):
+                run.native = ffi.new("k3_run *", native_runs[index])
+                run.end(logits[: run.logit_rows])
+                logits = logits[run.logit_rows :]
+
+    def accept(self, run: Run, count: int) -> None:
+        """Makes the first `count` drafts of a finished run part of its State."""
+        assert run.logits is not None
+        if count:
+            self._call(lib.k3_accept, self._native, run.native, count).result()
+            run.state.ids += run.drafts[:count]
+            run.state.computed += count
+            run.state.logits = run.logits[count - len(run.drafts) - 1].copy()
+        run.kept = []
+
+    # ---- Watching, from any thread ----
+
+    def counters(self) -> Counters:
+        counted = lib.k3_count(self._native)
+        return Counters(*(getattr(counted, name) for name in Counters._fields))
+
+    def _progress(self) -> Progress | None:
+        started, size, counted = self._started, self._size, self.counters()
+        if started is None:
+            return None
+        tiles = len(self.trunk.spans) if size.logit_rows else self.trunk.shelves[-1].start
+        layer, fraction = max(counted.step - 1, 0) // 2, min(counted.tile / tiles, 1)
+        return Progress(size.positions, layer, fraction, time.monotonic() - started)
+
+    def status(self) -> Status:
+        ceiling, progress = self.ledger.ceiling(self.budget, self._peak), self._progress()
+        waiting = progress is not None and self._peak > ceiling
+        return Status(
+            self.budget, ceiling, machine.rss(), self.plan, waiting, progress, self.counters()
+        )
+
+
+def _workspace(tables: Tables, threads: int, size: Extent) -> int:
+    return int(lib.k3_workspace_bytes(tables.model, threads, *size[:3]))
+
+
+def _close(tables: Tables, handle: Any) -> None:
+    """Holding the tables until now keeps them alive for as long as the engine."""
+    lib.k3_close(handle)

@@ -1,0 +1,50 @@
+"""Turns the engine's statuses into exceptions that name the file and the tensor."""
+
+from typing import Any
+
+from k3tui.engine.checkpoint import Checkpoint, unreadable
+from k3tui.engine.layout import EMBEDDING, layer_weights
+from k3tui.engine.native import ffi, lib, out_of_memory
+from k3tui.engine.tables import only_zeros
+from k3tui.engine.trunk import Trunk
+from k3tui.errors import K3Error, ReadError
+
+
+def failure(result: Any, checkpoint: Checkpoint, trunk: Trunk, step: int = 0) -> K3Error:
+    if result.status == lib.K3_NO_MEMORY:
+        return out_of_memory()
+    if result.status == lib.K3_NOT_FINITE:
+        return _not_finite(checkpoint, step)
+
+    path, matrix = trunk.paths[result.file], trunk.matrix_at(result.file, result.offset)
+    name = checkpoint.name_at(result.file, result.offset)
+    if matrix:
+        name = checkpoint.config.prefix + matrix.weight.name
+    if result.status == lib.K3_ONLY_ZEROS:
+        return only_zeros(name, path)
+    if result.status == lib.K3_NAN_SCALE:
+        return nan_scale(name, path)
+    return unreadable(name, path, ffi.string(result.message).decode(errors="replace"))
+
+
+def nan_scale(name: str, path: object) -> ReadError:
+    return ReadError(
+        f"{name} in {path} has a scale of 255, which means NaN, so the file is damaged. "
+        "Delete it and fetch it again."
+    )
+
+
+def _not_finite(checkpoint: Checkpoint, step: int) -> ReadError:
+    config, layer = checkpoint.config, (step - 1) // 2
+    if layer == config.layers:
+        where, names = "The logits are", ["lm_head.weight"]
+    else:
+        part = "attention" if step % 2 else "feed-forward"
+        where = f"The {part} of model.layers.{layer} gave values that are"
+        weights = layer_weights(config, layer, checkpoint.expert_counts[layer])
+        names = [weight.name for weight in weights] + [EMBEDDING] * (step == 1)
+    files = sorted({str(checkpoint.paths[checkpoint.tensors[name].file]) for name in names})
+    return ReadError(
+        f"{where} not finite, so a weight in {' or '.join(files)} is damaged. "
+        "Run `k3tui verify --deep`, and fetch what it names."
+    )

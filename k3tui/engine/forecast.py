@@ -1,0 +1,136 @@
+"""Predicts the time of a sweep under any plan, from rates measured on this machine."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from k3tui.engine import limits
+from k3tui.engine.checkpoint import Checkpoint
+from k3tui.engine.plan import Plan
+from k3tui.engine.sweeps import Sweep
+from k3tui.engine.trunk import Trunk
+from k3tui.units import GB, MB
+
+_FORGETTING = 0.25  # the weight of the newest sweep
+_TRIAL_BYTES = 64 * MB
+
+
+@dataclass
+class Rates:
+    disk: float  # bytes a second
+    latency: float  # seconds for a small read
+    memory: float  # bytes of weights multiplied in a second, for one position
+    arithmetic: float  # operations a second, for many
+
+
+class Prediction(NamedTuple):
+    seconds: float
+    compute_seconds: float
+    trunk_bytes: float  # read from disk
+    expert_bytes: float
+
+    @property
+    def disk_bound(self) -> bool:
+        return self.seconds > 1.5 * self.compute_seconds
+
+
+class Forecast:
+    def __init__(self, checkpoint: Checkpoint, trunk: Trunk, rates: Rates) -> None:
+        config, self.rates = checkpoint.config, rates
+        self._chosen = config.moe.chosen
+        self._shelves = [int(trunk.spans[s.start : s.stop, 2].sum()) for s in trunk.shelves]
+        self._experts = list(zip(checkpoint.expert_counts, checkpoint.expert_sizes, strict=True))
+        self._shared = [0] * config.layers  # multiplied while the experts are read
+        weights = 0
+        for layer, weight, _, _, tiles in trunk.matrices:
+            weights += math.prod(weight.shape) if layer < config.layers else 0
+            if weight.field.startswith(("moe.shared", "moe.down")):
+                self._shared[layer] += int(trunk.spans[tiles.start : tiles.stop, 2].sum())
+        self._expert_weights = 3 * config.moe.width * config.expert_inputs
+        moe_layers = sum(count > 0 for count in checkpoint.expert_counts)
+        self.operations = 2 * (weights + moe_layers * self._chosen * self._expert_weights)
+        self.token_bytes = sum(self._shelves) + sum(self._chosen * s for _, s in self._experts)
+        self._seen = {"disk": 0, "memory": 0, "arithmetic": 0}
+
+    def _distinct(self, experts: int, positions: int) -> float:
+        """The experts of a layer that so many positions choose, if they choose at random."""
+        return float(experts and experts * (1 - (1 - self._chosen / experts) ** positions))
+
+    def _multiplied(self, size: int) -> float:
+        """An MXFP4 expert takes longer to multiply than its bytes take to load."""
+        return max(size, self._expert_weights) if size else 0
+
+    def _loaded(self, positions: int) -> float:
+        experts = (self._distinct(n, positions) * self._multiplied(s) for n, s in self._experts)
+        return sum(self._shelves) + sum(experts)
+
+    def compute_seconds(self, positions: int) -> float:
+        loading = self._loaded(positions) / self.rates.memory
+        return math.hypot(loading, (positions - 1) * self.operations / self.rates.arithmetic)
+
+    def predict(self, plan: Plan, positions: int = 1) -> Prediction:
+        """Follows the ring through the layers: it fills while pinned weights are multiplied."""
+        disk, compute = self.rates.disk, self.compute_seconds(positions)
+        pace = compute / self._loaded(positions)
+        ahead = seconds = trunk_bytes = expert_bytes = 0.0
+
+        def stretch(multiplied: float, streamed: float = 0, urgent: float = 0) -> None:
+            nonlocal ahead, seconds
+            spent = max(multiplied * pace, (max(streamed - ahead, 0) + urgent) / disk)
+            ahead = min(ahead + spent * disk - streamed - urgent, plan.ring_bytes)
+            seconds += spent
+
+        for _ in range(2):  # the first lap only finds how full the ring is when a sweep starts
+            seconds, trunk_bytes, expert_bytes = self.rates.latency, 0, 0
+            for layer, (size, share) in enumerate(
+                zip(self._shelves, plan.pinned_shares, strict=True)
+            ):
+                count, expert_size = self._experts[layer] if layer < len(self._experts) else (0, 0)
+                late = self._shared[layer] if count else 0
+                streamed = size * (1 - share)
+                early_streamed = max(streamed - late, 0)
+                stretch(size - late - early_streamed)
+                stretch(early_streamed, early_streamed)
+                trunk_bytes += streamed
+                if count:
+                    used = self._distinct(count, positions)
+                    missed = used * (1 - plan.cached_experts[layer] / count) * expert_size
+                    multiplied = late + used * self._multiplied(expert_size)
+                    waiting = self.rates.latency * disk if missed else 0
+                    stretch(multiplied, streamed - early_streamed, missed + waiting)
+                    expert_bytes += missed
+        return Prediction(seconds, compute, trunk_bytes, expert_bytes)
+
+    def observe(self, sweep: Sweep) -> None:
+        """Moves the rates towards what a sweep showed."""
+        if sweep.bytes_read > self.token_bytes / 16 and sweep.reading_seconds:
+            self._learn("disk", sweep.bytes_read / sweep.reading_seconds)
+        compute = sweep.seconds - sweep.disk_wait_seconds
+        if not sweep.steady or compute <= 0:
+            return
+        if sweep.positions == 1:
+            self._learn("memory", self._loaded(1) / compute)
+        else:
+            loading = min(self._loaded(sweep.positions) / self.rates.memory, 0.9 * compute)
+            extra = math.sqrt(compute**2 - loading**2)
+            self._learn("arithmetic", (sweep.positions - 1) * self.operations / extra)
+
+    def _learn(self, name: str, rate: float) -> None:
+        self._seen[name] += 1
+        weight = max(1 / self._seen[name], _FORGETTING)
+        setattr(self.rates, name, 1 / (weight / rate + (1 - weight) / getattr(self.rates, name)))
+
+
+def try_machine(trunk: Trunk, kernels: str, threads: int) -> Rates:
+    """First rates, from trials of about a tenth of a second. Sweeps soon correct them."""
+    size = min(trunk.size, _TRIAL_BYTES)
+    seconds = 0.03 * size / _TRIAL_BYTES
+    spans = trunk.spans[:: max(len(trunk.spans) // 64, 1)].tolist()
+    places = [(trunk.paths[file], offset, length) for file, offset, length in spans]
+    disk, latency = float(GB), 0.0
+    with suppress(OSError):  # the first sweep will say what is wrong
+        disk, latency = limits.disk_speed(places, 0.08) or disk, limits.disk_latency(places[:5])
+    memory = limits.memory_speed(kernels, threads, size, seconds) or GB
+    arithmetic = limits.arithmetic_speed(kernels, threads, seconds / 3) or GB
+    return Rates(disk, latency, 0.8 * memory, 0.6 * arithmetic)

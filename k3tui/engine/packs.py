@@ -1,0 +1,142 @@
+"""Reads the trunk from a pack: ours, or one made by kimi-k3-in-c. docs/formats.md has both."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from k3tui.engine.archive import Archive
+from k3tui.engine.checkpoint import Checkpoint, read_span
+from k3tui.engine.headers import DamagedError, Tensor
+from k3tui.engine.layout import HELD_WHOLE
+from k3tui.engine.trunk import Matrix, Trunk, cut_trunk
+from k3tui.errors import ModelError
+from k3tui.files import read_model_json
+from k3tui.units import format_size
+
+MANIFEST, TILES, VERSION = "pack.safetensors", "pack.bin", 1
+_SAMPLE_BYTES = 256
+
+
+def open_pack(checkpoint: Checkpoint, folder: Path) -> Trunk:
+    if (folder / MANIFEST).exists():
+        return _open_ours(checkpoint, folder)
+    if (folder / "trunk.json").exists():
+        return _open_theirs(checkpoint, folder)
+    raise ModelError(
+        f"{folder} holds no pack: it has neither {MANIFEST} nor trunk.json. "
+        "Run `k3tui pack`, or leave out --trunk: no pack is needed."
+    )
+
+
+def can_pack(matrix: Matrix) -> bool:
+    weight = matrix.weight
+    return matrix.dtype == "BF16" and weight.shape[1] % 32 == 0 and weight.field != HELD_WHOLE
+
+
+def read_manifest(checkpoint: Checkpoint, folder: Path) -> tuple[Trunk, NDArray[np.int64]]:
+    """The unpacked tiles, and a row of (offset, size, CRC-32) for each that is in the pack."""
+    try:
+        archive = Archive(folder / MANIFEST, "pack", VERSION)
+        tile_rows, places = archive.read("tile_rows"), archive.read("tiles")
+        archive.finish()
+    except DamagedError as error:
+        raise _unusable(error.path, error.reason) from None
+    if archive.notes != {"fingerprint": checkpoint.fingerprint}:
+        raise _foreign(folder, checkpoint, "its fingerprint differs")
+    matrices = sum(weight.is_matrix for _, weight in checkpoint.weights())
+    if tile_rows.shape != (matrices,) or not ((tile_rows > 0) & (tile_rows < 1 << 30)).all():
+        raise _unusable(archive.path, "is damaged: its tiles do not fit the model")
+    raw = cut_trunk(checkpoint, tile_rows.tolist())
+    if places.shape[1:] != (3,) or not _fits(raw, places):
+        raise _unusable(archive.path, "is damaged: its tiles do not fit the model")
+    return raw, places
+
+
+def _fits(raw: Trunk, places: NDArray[np.int64]) -> bool:
+    """The engine trusts a tile to be as long as its rows need."""
+    most = raw.spans[:, 2]
+    least = most.copy()
+    for matrix in raw.matrices:
+        if can_pack(matrix):
+            least[matrix.tiles] = np.minimum(most[matrix.tiles] // 4 * 3 + 16, most[matrix.tiles])
+        elif matrix.weight.field == HELD_WHOLE and len(matrix.tiles) != 1:
+            return False
+    count, (offsets, sizes, _) = len(places), places.T
+    return count <= len(most) and bool(
+        ((least[:count] <= sizes) & (sizes <= most[:count]) & (offsets >> 60 == 0)).all()
+    )
+
+
+def _open_ours(checkpoint: Checkpoint, folder: Path) -> Trunk:
+    raw, places = read_manifest(checkpoint, folder)
+    if len(places) < len(raw.spans):
+        raise _unusable(folder, "is an unfinished pack")
+    spans = np.column_stack([np.full(len(places), len(raw.paths)), places[:, :2]])
+    packed = spans[:, 2] < raw.spans[:, 2]
+    return _long_enough(
+        replace(raw, paths=[*raw.paths, folder / TILES], spans=spans, packed=packed)
+    )
+
+
+def _open_theirs(checkpoint: Checkpoint, folder: Path) -> Trunk:
+    """That format has no fingerprint, so each matrix is compared with the shards in samples."""
+    path, moved = folder / "trunk.bin", {}
+    places = _their_places(folder / "trunk.json")
+    for layer, weight in checkpoint.weights():
+        if layer == checkpoint.config.layers or not weight.is_matrix:
+            continue
+        ours = checkpoint.tensors[weight.name]
+        offset, size = places.get(weight.name, (0, 0))
+        if size != ours.size or not 0 <= offset < 1 << 60:
+            raise _foreign(folder, checkpoint, f"it has no {weight.name} of the right size")
+        moved[weight.name] = ours._replace(file=len(checkpoint.paths), offset=offset)
+    trunk = _long_enough(
+        replace(cut_trunk(checkpoint, moved=moved), paths=[*checkpoint.paths, path])
+    )
+    for name, theirs in moved.items():
+        if _sample(trunk, name, theirs) != _sample(trunk, name, checkpoint.tensors[name]):
+            raise _foreign(folder, checkpoint, f"its {name} differs")
+    return trunk
+
+
+def _their_places(path: Path) -> dict[str, tuple[int, int]]:
+    places = {}
+    try:
+        for layer in read_model_json(path)["layers"]:
+            for name, tensor in layer["tensors"].items():
+                prefix = f"model.layers.{layer['layer']}."
+                name = prefix + name.rpartition(prefix)[2]
+                places[name] = (math.trunc(layer["file_off"] + tensor["off"]), tensor["nbytes"])
+    except (KeyError, TypeError, AttributeError, ValueError, OverflowError):
+        raise _unusable(path, "does not describe a trunk") from None
+    return places
+
+
+def _sample(trunk: Trunk, name: str, tensor: Tensor) -> bytes:
+    size = min(tensor.size, _SAMPLE_BYTES)
+    return read_span(
+        trunk.paths[tensor.file], tensor.offset + (tensor.size - size) // 2, size, name
+    )
+
+
+def _long_enough(trunk: Trunk) -> Trunk:
+    path, spans = trunk.paths[-1], trunk.spans[trunk.spans[:, 0] == len(trunk.paths) - 1]
+    if not path.is_file():
+        raise _unusable(path, "is missing")
+    if (short := int((spans[:, 1] + spans[:, 2]).max()) - path.stat().st_size) > 0:
+        raise _unusable(path, f"is {format_size(short)} short")
+    return trunk
+
+
+def _unusable(path: Path, reason: str) -> ModelError:
+    return ModelError(f"{path} {reason}. Run `k3tui pack` again.")
+
+
+def _foreign(folder: Path, checkpoint: Checkpoint, evidence: str) -> ModelError:
+    return ModelError(
+        f"The trunk in {folder} was packed from another model than {checkpoint.folder}: "
+        f"{evidence}. Leave out --trunk, or run `k3tui pack` on this model."
+    )

@@ -1,0 +1,104 @@
+"""Shares out the memory for weights: pinned layers first, then caches of experts."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from k3tui.engine.checkpoint import Checkpoint
+from k3tui.engine.tables import expert_slot_bytes
+from k3tui.engine.trunk import Trunk
+from k3tui.units import MB
+
+RING_TILES = 32
+EXPERT_BYTES_IN_FLIGHT = 160 * MB
+MOST_EXPERTS_IN_FLIGHT = 32
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What stays in memory. Tuples have an item for each layer, and some one for the head."""
+
+    pinned_tiles: tuple[int, ...]
+    pinned_shares: tuple[float, ...]
+    cached_experts: tuple[int, ...]
+    pinned_bytes: int
+    cache_bytes: int
+    ring_bytes: int
+    size: int
+
+    @property
+    def pinned_layers(self) -> int:
+        return self.pinned_shares[:-1].count(1)
+
+    @property
+    def streamed_layers(self) -> int:
+        return len(self.cached_experts) - self.pinned_layers
+
+
+class Planner:
+    def __init__(self, checkpoint: Checkpoint, trunk: Trunk) -> None:
+        self._filled = [np.cumsum(trunk.rooms[shelf.start : shelf.stop]) for shelf in trunk.shelves]
+        self._order = spread(len(self._filled))
+        self._experts = checkpoint.expert_counts
+        self._slot = max(expert_slot_bytes(checkpoint), 1)
+        self._ring = max(RING_TILES * trunk.tile_bytes, 2 * int(trunk.rooms.max()))
+        self.in_flight = min(max(EXPERT_BYTES_IN_FLIGHT // self._slot, 2), MOST_EXPERTS_IN_FLIGHT)
+
+        self.trunk_bytes = int(trunk.rooms.sum())
+        self.expert_bytes = sum(self._experts) * self._slot
+        self.floor = self.in_flight * self._slot + min(self._ring, self.trunk_bytes)
+
+    def plan(self, room: float, trunk: int | None = None, cache: int | None = None) -> Plan:
+        """The best use of `room`, at least the floor, with caps on the trunk and the cache."""
+        room = max(room, self.floor) - self.in_flight * self._slot
+        reserved = min(cache or 0, self.expert_bytes, room - min(self._ring, self.trunk_bytes))
+        allowed = self.trunk_bytes if trunk is None else trunk
+        if self.trunk_bytes <= min(room - reserved, allowed):
+            ring, tiles = 0, self._pin(self.trunk_bytes)
+        else:
+            ring = min(self._ring, self.trunk_bytes)
+            tiles = self._pin(min(room - reserved - ring, allowed))
+        pinned = [int(f[n - 1]) if n else 0 for f, n in zip(self._filled, tiles, strict=True)]
+        left = room - ring - sum(pinned)
+        if cache is not None:
+            left = min(left, cache)
+        elif ring and trunk is None:  # less than a tile is left, and the trunk comes first
+            left = 0
+        cached = self._cache(int(min(left, self.expert_bytes) // self._slot))
+        return Plan(
+            pinned_tiles=tiles,
+            pinned_shares=tuple(p / int(f[-1]) for p, f in zip(pinned, self._filled, strict=True)),
+            cached_experts=cached,
+            pinned_bytes=sum(pinned),
+            cache_bytes=sum(cached) * self._slot,
+            ring_bytes=ring,
+            size=ring + sum(pinned) + (sum(cached) + self.in_flight) * self._slot,
+        )
+
+    def _pin(self, room: float) -> tuple[int, ...]:
+        tiles = [0] * len(self._filled)
+        for shelf in self._order:
+            if room <= 0:
+                break
+            tiles[shelf] = int(np.searchsorted(self._filled[shelf], room, side="right"))
+            room -= int(self._filled[shelf][-1])
+        return tuple(tiles)
+
+    def _cache(self, slots: int) -> tuple[int, ...]:
+        """Even shares, with what a small layer cannot use going to the larger ones."""
+        cached = [0] * len(self._experts)
+        smallest_first = sorted(range(len(cached)), key=self._experts.__getitem__)
+        for done, layer in enumerate(smallest_first):
+            cached[layer] = min(self._experts[layer], slots // (len(cached) - done))
+            slots -= cached[layer]
+        return tuple(cached)
+
+
+def spread(count: int) -> list[int]:
+    """An order of 0..count-1 whose every prefix is spread evenly: by the bit-reversed index.
+
+    So the disk works while pinned layers compute, and a new budget changes only the difference.
+    """
+    bits = count.bit_length()
+    fractions = (int(f"{n:0{bits}b}"[::-1], 2) for n in range(1 << bits))
+    return list(dict.fromkeys(fraction * count >> bits for fraction in fractions))

@@ -1,0 +1,129 @@
+"""What goes into a sweep, and what is known of it while it runs and afterwards."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from k3tui.engine.ledger import Extent
+from k3tui.engine.native import Floats, ffi, floats
+from k3tui.engine.state import State, Suspended, journal_floats, residual_floats
+
+
+class Counters(NamedTuple):
+    """The fields of k3_counters."""
+
+    trunk_bytes: int
+    expert_bytes: int
+    disk_wait_ns: int
+    reading_ns: int
+    expert_hits: int
+    expert_misses: int
+    buffered_files: int
+    step: int
+    tile: int
+
+    def since(self, earlier: "Counters") -> "Counters":
+        return Counters(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A sweep over `positions` is at `layer` (from 0; the head is last) and `fraction` done."""
+
+    positions: int
+    layer: int
+    fraction: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A pass through the weights. `positions` is 0 if it was suspended before its end."""
+
+    positions: int
+    seconds: float
+    disk_wait_seconds: float
+    bytes_read: int
+    reading_seconds: float = 0
+    expert_hits: int = 0
+    expert_misses: int = 0
+    drafted: int = 0
+    tokens: int = 0  # that it let us draw
+    decoding: bool = False  # it held no prompt
+    steady: bool = False  # it ran whole under one plan, whose pinned layers were already filled
+
+
+@dataclass
+class Run:
+    """The next `count` pending ids of a State, then `drafts` that may follow them."""
+
+    state: State
+    count: int
+    logit_rows: int  # for so many of the last positions, drafts included
+    drafts: list[int] = field(default_factory=list)
+    logits: Floats | None = None  # set when the run finishes
+    native: Any = None
+    kept: list[object] = field(default_factory=list)
+
+    @property
+    def positions(self) -> int:
+        return self.count + len(self.drafts)
+
+    def begin(self) -> None:
+        state, config = self.state, self.state.config
+        state.reserve(state.computed + self.positions)
+        if not state.suspended:
+            residuals = floats(self.positions * residual_floats(config), huge=self.positions > 64)
+            state.suspended = Suspended(self.count, 0, residuals)
+
+    def describe(self) -> dict[str, object]:
+        """The fields of its k3_run."""
+        state = self.state
+        assert state.suspended
+        ids = np.array(state.ids[state.computed : state.begun] + self.drafts, np.int32)
+        journal = floats(len(self.drafts) * journal_floats(state.config))
+        layers = [ffi.from_buffer("float[]", memory) for memory in state.memory]
+        pointers = {
+            "ids": ffi.from_buffer("int32_t[]", ids),
+            "journal": ffi.from_buffer("float[]", journal),
+            "residuals": ffi.from_buffer("float[]", state.suspended.residuals),
+            "memory": ffi.new("float *[]", layers),
+        }
+        self.kept = [pointers, layers]
+        return {
+            **pointers,
+            "count": self.positions,
+            "position": state.computed,
+            "step": state.suspended.step,
+            "logit_rows": self.logit_rows,
+            "drafts": len(self.drafts),
+        }
+
+    def end(self, logits: Floats) -> None:
+        """Records how far the engine took it. Drafts count only once they are accepted."""
+        state, step = self.state, self.native.step
+        assert state.suspended
+        state.suspended.step = step
+        if step == 2 * state.config.layers + 2:
+            state.computed, state.suspended, self.logits = state.begun, None, logits
+            state.logits = logits[-1 - len(self.drafts)].copy() if self.logit_rows else None
+        elif step <= 1:  # no layer has seen these ids, so they may still be taken back
+            state.suspended = None
+        if self.logits is None or not self.drafts:
+            self.kept = []
+
+
+def extent_of(runs: list[Run]) -> Extent:
+    return Extent(
+        runs=len(runs),
+        positions=sum(run.positions for run in runs),
+        context=max(run.state.computed + run.positions for run in runs),
+        logit_rows=sum(run.logit_rows for run in runs),
+        drafts=sum(len(run.drafts) for run in runs),
+    )
+
+
+def fresh_positions(runs: list[Run]) -> int:
+    """Those whose memory no State holds yet."""
+    return sum(run.positions for run in runs if not run.state.suspended)

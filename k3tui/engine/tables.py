@@ -1,0 +1,123 @@
+"""Builds the k3_model that the engine runs from: shapes, tiles, experts and small vectors."""
+
+import os
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from k3tui.engine.checkpoint import Checkpoint
+from k3tui.engine.config import Config
+from k3tui.engine.layout import EMBEDDING, Weight
+from k3tui.engine.native import Floats, ffi, lib
+from k3tui.engine.trunk import Trunk, read_room
+from k3tui.errors import ReadError
+
+
+class Tables:
+    """Owns `model` and everything that it points to."""
+
+    def __init__(self, checkpoint: Checkpoint, trunk: Trunk, allow_zeros: bool) -> None:
+        self._checkpoint = checkpoint
+        self._kept: list[object] = []
+        config, embedding = checkpoint.config, checkpoint.tensors[EMBEDDING]
+        paths = [self._keep(ffi.new("char[]", os.fsencode(path))) for path in trunk.paths]
+        fields = {
+            "shape": _shape(config),
+            "layers": self._keep(ffi.new("k3_layer[]", config.layers)),
+            "embedding": embedding[:3],
+            "embedding_format": _format(embedding.dtype),
+            "tiles": self._point("k3_span", trunk.spans),
+            "packed": self._point("bool", trunk.packed),
+            "tile_count": len(trunk.spans),
+            "paths": self._keep(ffi.new("char *[]", paths)),
+            "file_count": len(paths),
+            "expert_slot_bytes": expert_slot_bytes(checkpoint),
+            "allow_zeros": allow_zeros,
+        }
+        self.model: Any = ffi.new("k3_model *", fields)
+
+        for layer, weight, dtype, tile_rows, tiles in trunk.matrices:
+            self._set(layer, weight.field, (_format(dtype), *weight.shape, tiles.start, tile_rows))
+        for layer, weight in checkpoint.weights():
+            if not weight.is_matrix:
+                self._set(layer, weight.field, self._point("float", self._vector(weight)))
+        for layer, experts in enumerate(checkpoint.experts):
+            self._set(layer, "first_tile", trunk.shelves[layer].start)
+            if len(experts):
+                self._set(layer, "moe.format", _format(checkpoint.expert_formats[layer]))
+                self._set(layer, "moe.experts", self._point("k3_expert", experts))
+
+    def _keep(self, value: Any) -> Any:
+        self._kept.append(value)
+        return value
+
+    def _point(self, c_type: str, array: NDArray[Any]) -> Any:
+        return self._keep(ffi.from_buffer(f"{c_type}[]", np.ascontiguousarray(array)))
+
+    def _set(self, layer: int, field: str, value: object) -> None:
+        root = self.model.layers[layer] if layer < self.model.shape.layers else self.model
+        *path, last = field.split(".")
+        setattr(reduce(getattr, path, root), last, value)
+
+    def _vector(self, weight: Weight) -> Floats:
+        checkpoint, kda = self._checkpoint, self._checkpoint.config.kda
+        tensor = checkpoint.tensors[weight.name]
+        values = widen(checkpoint.read(weight.name), tensor.dtype)
+        if weight.field.endswith("norm") and not values.any() and not self.model.allow_zeros:
+            name = checkpoint.config.prefix + weight.name
+            raise only_zeros(name, checkpoint.paths[tensor.file])
+        if weight.field.endswith("conv1d"):
+            return values.reshape(kda.heads, kda.dim, kda.taps).transpose(0, 2, 1)
+        return values
+
+
+def widen(data: bytes, dtype: str) -> Floats:
+    if dtype == "BF16":
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    return np.frombuffer(data, "<f2" if dtype == "F16" else "<f4").astype(np.float32)
+
+
+def only_zeros(name: str, path: object) -> ReadError:
+    return ReadError(
+        f"{name} in {path} reads as zeros, as an unfinished download does. Delete that file and "
+        "fetch it again, or pass --allow-zeros if the zeros are meant."
+    )
+
+
+def expert_slot_bytes(checkpoint: Checkpoint) -> int:
+    return max(int(read_room(layer).sum(axis=1).max(initial=0)) for layer in checkpoint.experts)
+
+
+def _format(dtype: str) -> int:
+    return int(getattr(lib, f"K3_{dtype}"))
+
+
+def _shape(c: Config) -> dict[str, object]:
+    situ_beta, situ_linear_beta = c.situ or (0, 0)
+    return {
+        "layers": c.layers,
+        "hidden": c.hidden,
+        "vocabulary": c.vocabulary,
+        "block_size": c.block_size or 0,
+        "eps": c.eps,
+        "situ": c.situ is not None,
+        "situ_beta": situ_beta,
+        "situ_linear_beta": situ_linear_beta,
+        "kda_heads": c.kda.heads,
+        "kda_dim": c.kda.dim,
+        "conv_taps": c.kda.taps,
+        "bounded_gate": c.kda.gate_lower_bound is not None,
+        "gate_lower_bound": c.kda.gate_lower_bound or 0,
+        "mla_heads": c.mla.heads,
+        "nope_dim": c.mla.nope_dim,
+        "rope_dim": c.mla.rope_dim,
+        "value_dim": c.mla.value_dim,
+        "kv_rank": c.mla.kv_rank,
+        "chosen": c.moe.chosen,
+        "expert_inputs": c.expert_inputs,
+        "expert_width": c.moe.width,
+        "renormalise": c.moe.renormalise,
+        "routed_scale": c.moe.scale,
+    }

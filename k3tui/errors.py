@@ -1,0 +1,55 @@
+"""Every failure that k3tui explains to its user, each with the exit status of `k3tui run`."""
+
+__all__ = [
+    "BudgetError",
+    "K3Error",
+    "ModelError",
+    "OutputError",
+    "ReadError",
+    "StateError",
+    "UsageError",
+]
+
+
+class K3Error(Exception):
+    """A failure whose message says what is wrong, where, and what to do."""
+
+    exit_status = 1
+
+
+class UsageError(K3Error):
+    """An argument, a prompt or a setting cannot be used."""
+
+    exit_status = 2
+
+
+class ModelError(K3Error):
+    """The checkpoint is incomplete, damaged or of an unsupported family."""
+
+    exit_status = 2
+
+
+class StateError(K3Error):
+    """A state file is damaged, too new, or belongs to another model."""
+
+    exit_status = 2
+
+
+class BudgetError(UsageError):
+    """The budget is below `least`, the smallest one in bytes that works."""
+
+    def __init__(self, message: str, least: int) -> None:
+        super().__init__(message)
+        self.least = least
+
+
+class OutputError(K3Error):
+    """A file could not be written."""
+
+    exit_status = 3
+
+
+class ReadError(K3Error):
+    """A weight could not be read. The State is intact, and the sweep can be tried again."""
+
+    exit_status = 4

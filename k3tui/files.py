@@ -1,0 +1,157 @@
+"""Where k3tui keeps its files, and how it reads and writes them safely."""
+
+import codecs
+import json
+import os
+import shutil
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from k3tui.errors import ModelError, OutputError, UsageError
+
+_LARGEST_JSON = 128 << 20  # K3's index is half that
+
+# UTF-32 comes first: its little-endian mark begins with UTF-16's.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def _folder(kind: str, default: Path) -> Path:
+    home = os.environ.get("K3TUI_HOME")
+    return Path(home).expanduser() / kind if home else default
+
+
+def cache_dir() -> Path:
+    return _folder("cache", platformdirs.user_cache_path("k3tui"))
+
+
+def config_dir() -> Path:
+    return _folder("config", platformdirs.user_config_path("k3tui"))
+
+
+def data_dir() -> Path:
+    return _folder("data", platformdirs.user_data_path("k3tui"))
+
+
+def decode_text(data: bytes, source: object) -> str:
+    """The text of a file as an editor saved it: any byte-order mark, any line ending."""
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise UsageError(
+            f"{source} is not {encoding.upper()} text (byte {error.start}). Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise UsageError(
+            f"{source} holds NUL bytes, so it is binary or UTF-16 without a byte-order mark. "
+            "Save it as UTF-8."
+        )
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, limit: int) -> str:
+    """A user's text file, of at most `limit` bytes. `-` is standard input."""
+    source = "Standard input" if str(path) == "-" else path
+    try:
+        with nullcontext(sys.stdin.buffer) if source != path else path.open("rb") as stream:
+            data = stream.read(limit + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {source}: {error.strerror}. Check the path.") from None
+    if len(data) > limit:
+        raise UsageError(f"{source} is over the limit of {limit // 10**6} MB. Shorten it.")
+    return decode_text(data, source)
+
+
+def refuse_lfs_pointer(data: bytes, path: Path) -> None:
+    if data.startswith(b"version https://git-lfs"):
+        raise ModelError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull`.")
+
+
+def read_model_json(path: Path) -> dict[str, Any]:
+    """The JSON object in one of a checkpoint's small files."""
+    try:
+        if path.is_symlink() and not path.exists():
+            raise ModelError(f"{path} is a link whose target is gone. Fetch it again.")
+        if path.stat().st_size > _LARGEST_JSON or not path.is_file():
+            raise ModelError(f"{path} is not a JSON file of a plausible size. Fetch it again.")
+        data = path.read_bytes()
+        refuse_lfs_pointer(data, path)
+        value = json.loads(decode_text(data, path))
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Fetch it again.") from None
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON ({error}). Fetch it again.") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{path} should hold a JSON object. Fetch it again.")
+    return value
+
+
+def free_space(path: Path) -> int:
+    """The bytes free on the drive where `path` is, or would be."""
+    path = path.absolute()
+    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
+
+
+def check_writable(path: Path) -> None:
+    """Finds out now, and without changing it, whether `path` can be replaced later."""
+    with writing(path):
+        if path.is_dir():
+            raise IsADirectoryError(0, "it is a folder")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise PermissionError(0, "Permission denied")
+        if path.is_file() or not path.exists():
+            with tempfile.TemporaryFile(dir=path.resolve().parent, buffering=0) as trial:
+                trial.write(b"\0")
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    """Explains the system's errors while `path` is being written."""
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(
+            f"Cannot write {path}: {error.strerror or error}. "
+            "Check that its folder exists, is writable and has room."
+        ) from None
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A temporary path that becomes `path` once whole, so a failure leaves the old file be."""
+    with writing(path):
+        if path.exists() and not path.is_file():  # a pipe or a device must not be renamed over
+            yield path
+            return
+        target = path.resolve()
+        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            yield partial
+            sync(partial)
+            partial.replace(target)
+            with suppress(OSError):  # some filesystems cannot sync a folder
+                sync(target.parent)
+        finally:
+            with suppress(OSError):
+                partial.unlink()

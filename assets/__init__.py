@@ -1,0 +1,1 @@
+"""Files that ship with k3tui: the demo model."""

@@ -1,0 +1,1 @@
+"""Jobs, sampling, chat formats and saved sessions. Nothing here knows of Textual."""

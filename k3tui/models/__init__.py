@@ -1,0 +1,1 @@
+"""Finding, downloading, checking, packing and synthesising checkpoints; the demo."""

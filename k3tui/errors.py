@@ -11,6 +11,9 @@ __all__ = [
 ]
 
 
+INTERRUPTED = 5  # the one exit status that is no failure
+
+
 class K3Error(Exception):
     """A failure whose message says what is wrong, where, and what to do."""
 

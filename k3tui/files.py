@@ -98,10 +98,25 @@ def read_model_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def avoid_read_ahead(descriptor: int) -> None:
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+
+
+def drop_cached_pages(descriptor: int, offset: int = 0, size: int = 0) -> None:
+    """Of the whole file, by default. Weights would only push more useful pages out."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+
+def nearest_existing(path: Path) -> Path:
+    path = path.absolute()
+    return next(place for place in (path, *path.parents) if os.path.exists(place))  # noqa: PTH110
+
+
 def free_space(path: Path) -> int:
     """The bytes free on the drive where `path` is, or would be."""
-    path = path.absolute()
-    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
+    return shutil.disk_usage(nearest_existing(path)).free
 
 
 def check_writable(path: Path) -> None:

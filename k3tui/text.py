@@ -9,6 +9,9 @@ _STAND_INS = {
 }
 
 
+_SHORT_STAND_INS = {code: new if len(new) == 1 else "\ufffd" for code, new in _STAND_INS.items()}
+
+
 def printable(text: object) -> str:
     """The text, with a visible stand-in for each control character but newline and tab."""
     return str(text).translate(_STAND_INS)
@@ -17,3 +20,8 @@ def printable(text: object) -> str:
 def one_line(text: object, limit: int = 200) -> str:
     line = " ".join(printable(text).split())
     return line if len(line) <= limit else f"{line[: limit - 1]}…"
+
+
+def printable_in_place(text: str) -> str:
+    """The same with one character for each, for an editor whose cursor counts them."""
+    return text.translate(_SHORT_STAND_INS)

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from k3tui.conversation.drafts import Drafter
 from k3tui.conversation.events import Event, Finished, Notice, Prompted, Resting, Token
@@ -27,12 +28,13 @@ def generate(
     chunk: int | None = None,
     drafts: int = MOST_DRAFTS,
     rest_every: float = math.inf,
-    restore: Callable[[Job], bool] = lambda _: False,
+    saved: Callable[[Job], Path | None] = lambda _: None,
 ) -> Generator[Event, None, None]:
     """Runs a job, or several that share each read of the weights, and yields what happens.
 
     Once `stop` is set, it ends within half a second, and running the same jobs again carries on.
     `chunk` caps the positions in a sweep, and `drafts` the guessed ones. None changes the output.
+    `Resting` comes every `rest_every` seconds, and `saved` finds a job's file from an earlier run.
     """
     jobs = [jobs] if isinstance(jobs, Job) else list(jobs)
     if chunk is not None and chunk < 1:
@@ -46,8 +48,8 @@ def generate(
         or len(set(jobs)) < len(jobs)
     ):
         raise UsageError("Jobs that run together need the same model, and each its own State.")
-    if unfinished := [job for job in jobs if job.finish_reason in ("", "interrupted")]:
-        loop = _Loop(unfinished, chunk, min(drafts, MOST_DRAFTS), restore)
+    if unfinished := [job for job in jobs if job.unfinished]:
+        loop = _Loop(unfinished, chunk, min(drafts, MOST_DRAFTS), saved)
         yield from loop.run(stop or threading.Event(), rest_every)
 
 
@@ -61,12 +63,12 @@ def score(model: Model, prompt: Prompt, alternatives: int = 0) -> Job:
 
 class _Loop:
     def __init__(
-        self, jobs: list[Job], chunk: int | None, drafts: int, restore: Callable[[Job], bool]
+        self, jobs: list[Job], chunk: int | None, drafts: int, saved: Callable[[Job], Path | None]
     ) -> None:
         self._model, self._engine = jobs[0].model, jobs[0].model.engine
         self._chunk, self._drafts = chunk or self._model.config.context, drafts
         self._kept = {job for job in jobs if job.state or len(jobs) == 1}  # their States outlive us
-        self._queue = JobQueue(jobs, restore)
+        self._queue = JobQueue(jobs, saved)
         self._running: dict[Job, State] = {}
         self._drafters: dict[Job, Drafter] = {}
         for job in jobs:
@@ -84,10 +86,10 @@ class _Loop:
             if self._running:
                 yield from self._sweep(stop, rest_at)
             if time.monotonic() > rest_at and self._running and not stop.is_set():
-                yield Resting(tuple(self._running))
+                yield Resting((*self._running, *self._queue.held))
                 rest_at = time.monotonic() + rest_every
         if self._running:
-            yield Resting(tuple(self._running))
+            yield Resting((*self._running, *self._queue.held))
         for job in [*self._running, *self._queue.waiting]:
             if not isinstance(job, Stem):
                 job.finish_reason = "interrupted"

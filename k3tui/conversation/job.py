@@ -48,10 +48,11 @@ class Job:
         self.model, self.name, self.max_tokens, self.logprobs = model, name, max_tokens, logprobs
         self.sampling, self.chat = sampling or Sampling(), chat
         self.stop_ids = model.stop_ids if stop_ids is None else frozenset(stop_ids)
-        self.score_prompt = logprobs is not None
+        self.alternatives = logprobs  # to score generated tokens with, even if not the prompt
         self.watch: Callable[[Floats], None] | None = None  # hears every position's logits
         self.draft_from: Sequence[int] = ()  # more text for drafts, besides the job's own
 
+        self.asked = prompt
         self.start = len(state.ids) if state else 0  # the position of the prompt
         self.prompt_ids = check_ids(self._encode(prompt, state), model.config)
         if not self.start and not self.prompt_ids:
@@ -115,6 +116,14 @@ class Job:
         return self.start + len(self.prompt_ids)
 
     @property
+    def score_prompt(self) -> bool:
+        return self.logprobs is not None
+
+    @property
+    def unfinished(self) -> bool:
+        return self.finish_reason in ("", "interrupted")
+
+    @property
     def text(self) -> str:
         return "".join(piece.text for piece in self._pieces if piece.channel == "answer")
 
@@ -125,7 +134,7 @@ class Job:
     @property
     def prompt_scores(self) -> list[Score | None]:
         """None stands for a token that nothing came before."""
-        return self.scores[: len(self.prompt_ids)] if self.score_prompt else []
+        return self.scores[: len(self.prompt_ids)]
 
     @property
     def generated_scores(self) -> list[Score | None]:
@@ -163,10 +172,10 @@ class Job:
         """Generates the next token, and sees whether that ends the job."""
         position = self.prompt_end + len(self.generated_ids)
         id_ = self.sampling.draw(row, self.sampling.seed or 0, position)
-        score = None if self.logprobs is None else score_of(row, id_, self.logprobs)
+        score = None if self.alternatives is None else score_of(row, id_, self.alternatives)
         self.note_logits(row)
         self.generated_ids.append(id_)
-        self.scores += [score] if score else []
+        self.scores += [score] if self.score_prompt else []
         self._pieces.append(piece := self._read(id_))
         if id_ in self.stop_ids or self._answered():
             self.finish_reason = "stop"
@@ -204,7 +213,7 @@ class Job:
         if not self.state:
             raise UsageError("This job has no State to save. Give it one, or run it alone.")
         self.state.notes.pop("job", None)
-        if self.finish_reason in ("", "interrupted"):
+        if self.unfinished:
             self.state.notes["job"] = {
                 **self.settings(),
                 "start": self.start,

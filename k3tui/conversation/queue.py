@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
-from os.path import commonprefix
+from itertools import takewhile
+from pathlib import Path
 
 from k3tui.conversation.job import Job
 from k3tui.engine.ledger import Extent, most
 from k3tui.engine.state import new_seed
-from k3tui.errors import BudgetError
+from k3tui.errors import BudgetError, StateError
 
 MOST_JOBS = 64  # at once
 _WORTH_SHARING = 8  # positions saved
@@ -18,15 +19,21 @@ _USUAL_REPLY = 4096  # tokens, for a job with no limit
 class Stem(Job):
     """A prefix of several prompts. Their jobs start from copies of its State."""
 
+    @property
+    def unfinished(self) -> bool:
+        """Even once computed, it is saved as a job to take up again."""
+        return True
+
 
 class JobQueue:
-    """`restore` may give a job the State that an earlier run saved for it, and says if it did."""
+    """`saved` gives the file in which an earlier run saved a job, if it did."""
 
-    def __init__(self, jobs: list[Job], restore: Callable[[Job], bool]) -> None:
-        self._model, self._restore = jobs[0].model, restore
+    def __init__(self, jobs: list[Job], saved: Callable[[Job], Path | None]) -> None:
+        self._model, self._saved = jobs[0].model, saved
         self._stems: dict[Job, Stem] = {}  # for each waiting job that has one
-        self._waiting = [job for job in jobs if job.state]
-        self._arrange([job for job in jobs if not job.state], None, 0)
+        begun = dict.fromkeys(job for job in jobs if job.state or saved(job))
+        self._waiting = list(begun)
+        self._arrange([job for job in jobs if job not in begun], None, 0)
         self._heirs = Counter(self._stems.values())
         self._capacity = _best_capacity(jobs)
 
@@ -37,6 +44,11 @@ class JobQueue:
     def waiting(self) -> list[Job]:
         return [job for job in self._waiting if not isinstance(job, Stem)]
 
+    @property
+    def held(self) -> list[Stem]:
+        """The stems that are computed, and that some job has yet to start from."""
+        return [stem for stem in self._heirs if stem.finish_reason and stem.state]
+
     def _arrange(self, jobs: list[Job], stem: Stem | None, depth: int) -> None:
         """Lines the jobs up depth first, so that few stems are held at a time."""
         known = len(stem.prompt_ids) if stem else 0
@@ -44,7 +56,7 @@ class JobQueue:
         for job in jobs:
             branches.setdefault((job.logprobs, *job.prompt_ids[known : known + 1]), []).append(job)
         for branch in branches.values():
-            shared = list(commonprefix([job.prompt_ids for job in branch]))
+            shared = _common_prefix([job.prompt_ids for job in branch])
             if (len(shared) - known) * (len(branch) - 1) >= _WORTH_SHARING and depth < _DEEPEST:
                 longer = Stem(self._model, shared, max_tokens=0, logprobs=branch[0].logprobs)
                 self._line_up(longer, stem)
@@ -61,8 +73,8 @@ class JobQueue:
     def admit(self, running: int) -> list[Job]:
         """The jobs that can start now, each with its State."""
         started: list[Job] = []
-        held = sum(bool(stem.finish_reason and stem.state) for stem in self._heirs)
-        for job in self._waiting[: max(self._capacity - running - held, int(not running))]:
+        room = self._capacity - running - len(self.held)
+        for job in self._waiting[: max(room, int(not running))]:
             stem = self._stems.get(job)
             if stem and not stem.finish_reason:
                 continue  # it keeps its place until the stem is computed
@@ -94,8 +106,12 @@ class JobQueue:
                 stem.state = None
 
     def _give_state(self, job: Job, stem: Stem | None) -> None:
-        if self._restore(job):
-            return
+        if path := self._saved(job):
+            try:
+                job.restore(self._model.load_state(path))
+                return
+            except StateError as error:
+                self._model.notices.append(f"A job starts again from its prompt. {error}")
         if stem and stem.state:
             last = self._heirs[stem] == 1
             state = stem.state if last else self._model.engine.copy_state(stem.state)
@@ -104,6 +120,11 @@ class JobQueue:
             state = self._model.new_state()
         state.ids = list(job.prompt_ids)
         job.attach(state)
+
+
+def _common_prefix(prompts: list[list[int]]) -> list[int]:
+    pairs = zip(min(prompts), max(prompts), strict=False)  # the two that differ soonest
+    return [id_ for id_, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
 
 
 def _best_capacity(jobs: list[Job]) -> int:
@@ -126,3 +147,13 @@ def _best_capacity(jobs: list[Job]) -> int:
     limit = max(most(MOST_JOBS, fits), 1)
     best = max(range(1, min(limit, len(jobs)) + 1), key=speed)
     return limit if best == len(jobs) else best  # the surplus is room for stems
+
+
+def batch_seconds(jobs: list[Job]) -> float:
+    """A forecast for a batch in which no job ends early and no prefix is shared."""
+    model, at_once = jobs[0].model, min(_best_capacity(jobs), len(jobs))
+    plan, _ = model.engine.preview(model.engine.budget, at_once)
+    tokens = [max(min(job.tokens_left, _USUAL_REPLY) - 1, 0) for job in jobs]
+    sweeps = max(sum(tokens) / at_once, *tokens)
+    prompts = model.predict_seconds(sum(len(job.prompt_ids) for job in jobs))
+    return prompts + sweeps * model.forecast.predict(plan, at_once).seconds

@@ -39,7 +39,7 @@ def check_tools() -> None:
     cure = (
         "xcode-select --install"
         if sys.platform == "darwin"
-        else "apt install gcc python3-dev (Debian, Ubuntu) or dnf install gcc python3-devel (Fedora)"
+        else "apt install gcc python3-dev (Debian) or dnf install gcc python3-devel (Fedora)"
     )
     raise PlatformError(f"k3tui compiles its engine, but {missing}. Run {cure}, then try again.")
 

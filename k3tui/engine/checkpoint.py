@@ -21,7 +21,7 @@ from k3tui.engine.headers import Tensor
 from k3tui.engine.shards import INDEX
 from k3tui.engine.survey import Survey
 from k3tui.errors import K3Error, ReadError
-from k3tui.files import cache_dir
+from k3tui.files import avoid_read_ahead, cache_dir, drop_cached_pages
 
 _WORTH_CACHING = 1000  # experts
 
@@ -33,11 +33,18 @@ class Checkpoint:
         notes, experts = _cached_survey(folder, self.config)
         self.paths = [folder / name for name in notes["files"]]
         self.fingerprint: str = notes["fingerprint"]
-        self.tensors = {name: Tensor(*fields) for name, fields in notes["tensors"].items()}
+        self.tensors: dict[str, Tensor] = {
+            name: Tensor(*fields) for name, fields in notes["tensors"].items()
+        }
         self.expert_formats: list[str] = notes["expert_formats"]
         self.expert_counts: list[int] = notes["expert_counts"]
         # For each layer: [expert][tensor](file, offset, size), as k3_expert has them.
         self.experts = np.split(experts, np.cumsum(self.expert_counts)[:-1])
+
+    @property
+    def size(self) -> int:
+        experts = sum(int(layer[..., 2].sum()) for layer in self.experts)
+        return experts + sum(tensor.size for tensor in self.tensors.values())
 
     @cached_property
     def expert_sizes(self) -> list[int]:
@@ -59,8 +66,10 @@ class Checkpoint:
             within = offset - spans[..., 1]
             found = (spans[..., 0] == file) & (within >= 0) & (within < spans[..., 2])
             parts = layout.expert_tensors(self.config, self.expert_formats[layer] == "MXFP4")
-            for expert, part in np.argwhere(found):
-                return self.config.prefix + layout.expert_prefix(layer, expert) + parts[part][0]
+            for expert, part in np.argwhere(found).tolist():
+                return (
+                    self.config.prefix + layout.expert_prefix(layer, expert) + parts[int(part)][0]
+                )
         return "the weights"
 
     def read(self, name: str) -> bytes:
@@ -69,14 +78,15 @@ class Checkpoint:
         return read_span(self.paths[file], offset, size, name)
 
 
-def read_span(path: Path, offset: int, size: int, name: str) -> bytes:
-    """Bytes of the tensor `name`, with no read-ahead into the page cache."""
+def read_span(path: Path, offset: int, size: int, name: str, *, keep: bool = True) -> bytes:
+    """Bytes of the tensor `name`, and only those. Without `keep`, they leave the page cache."""
     try:
         with path.open("rb") as stream:
-            if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            avoid_read_ahead(stream.fileno())
             stream.seek(offset)
             data = stream.read(size)
+            if not keep:
+                drop_cached_pages(stream.fileno(), offset, size)
     except OSError as error:
         raise unreadable(name, path, str(error.strerror)) from None
     if len(data) < size:

@@ -170,7 +170,7 @@ class Engine:
         return state
 
     def copy_state(self, source: State) -> State:
-        suspended = source.suspended and (source.suspended.count, source.suspended.step)
+        suspended = (source.suspended.count, source.suspended.step) if source.suspended else None
         state = self.new_state(source.begun, source.begun - source.computed)
         state.shape_like(source.computed, source.logits is not None, suspended)
         state.ids, state.seed = list(source.ids), source.seed

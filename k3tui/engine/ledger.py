@@ -130,12 +130,17 @@ class Ledger:
             return _round_up(peak + _SMALL_SWEEP, 10 * MB)
         return self.cap(budget)
 
+    def least(self, size: Extent, growth: int = 0) -> int:
+        """A budget that will do in another run too, whose overhead may be a little larger."""
+        needed = self.beside_weights(size, growth) + self._planner.floor
+        return _round_up(needed + _OVERHEAD_STEP, 10 * MB)
+
     def check(self, budget: Budget, size: Extent, growth: int = 0) -> None:
         """Raises BudgetError unless both the budget and the machine hold the sweep."""
         least = self.beside_weights(size, growth) + self._planner.floor
         if least <= self.cap(budget) or (budget.total is None and least <= attainable()):
             return
-        least = _round_up(least + _OVERHEAD_STEP, 10 * MB)  # the next run's overhead may differ
+        least = self.least(size, growth)
         job = "this model"
         if size.positions > size.runs:
             job = f"a sweep of {plural(size.positions, 'position')} that has already begun"

@@ -1,6 +1,5 @@
 """Measures what the machine can do at best: direct reads, memory and arithmetic."""
 
-import mmap
 import os
 import statistics
 import time
@@ -8,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from k3tui.engine.native import ALIGNMENT, kernel_sets, lib
+from k3tui.engine.native import ALIGNMENT, Floats, floats, kernel_sets, lib
+from k3tui.files import avoid_read_ahead, drop_cached_pages
 
 _READERS = 4
 _BLOCK = 4 << 20
@@ -31,55 +31,52 @@ def blocks_of(paths: Iterable[Path]) -> list[Place]:
 
 def disk_speed(places: Sequence[Place], seconds: float) -> float:
     """Bytes a second of plain direct reads, a few at a time, until the places or the time end."""
-    waiting, start = iter(places), time.monotonic()
+    waiting, room = iter(places), max(min(size, _BLOCK) for _, _, size in places) + ALIGNMENT
+    buffers = [floats(room // 4, huge=True) for _ in range(_READERS)]
+    for buffer in buffers:
+        buffer.fill(0)  # page faults are no part of a disk's speed
+    start = time.monotonic()
 
-    def read_some(_: int) -> int:
-        done = 0
-        with mmap.mmap(-1, _BLOCK, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON) as buffer:
-            if hasattr(mmap, "MADV_HUGEPAGE"):
-                buffer.madvise(mmap.MADV_HUGEPAGE)
-            for place in waiting:
-                done += _read_uncached(place, buffer)
-                if time.monotonic() - start > seconds:
-                    break
-        return done
+    def read_some(buffer: Floats) -> tuple[int, float]:
+        done, began = 0, time.monotonic()
+        for place in waiting:
+            done += _read_uncached(place, buffer)
+            if time.monotonic() - start > seconds:
+                break
+        return done, time.monotonic() - began
 
     with ThreadPoolExecutor(_READERS) as readers:
-        return sum(readers.map(read_some, range(_READERS))) / (time.monotonic() - start)
+        counts, times = zip(*readers.map(read_some, buffers), strict=True)
+    return float(sum(counts) / max(times))
 
 
 def disk_latency(places: Sequence[Place]) -> float:
     """The seconds that one small read takes."""
-    times = []
-    with mmap.mmap(-1, ALIGNMENT) as buffer:
-        for path, offset, _ in places:
-            start = time.monotonic()
-            _read_uncached((path, offset, ALIGNMENT), buffer)
-            times.append(time.monotonic() - start)
+    times, buffer = [], floats(ALIGNMENT // 4)
+    for path, offset, _ in places:
+        start = time.monotonic()
+        _read_uncached((path, offset, ALIGNMENT), buffer)
+        times.append(time.monotonic() - start)
     return statistics.median(times)
 
 
-def _read_uncached(place: Place, buffer: mmap.mmap) -> int:
+def _read_uncached(place: Place, buffer: Floats) -> int:
     path, offset, size = place
-    offset, size = offset - offset % ALIGNMENT, min(size + -size % ALIGNMENT, len(buffer))
+    offset, size = offset - offset % ALIGNMENT, min(size + -size % ALIGNMENT, _BLOCK)
     try:
-        return _read(path, getattr(os, "O_DIRECT", 0), offset, size, buffer)
+        return _read(path, getattr(os, "O_DIRECT", 0), offset, buffer[: size // 4])
     except OSError:
-        return _read(path, 0, offset, size, buffer)
+        return _read(path, 0, offset, buffer[: size // 4])
 
 
-def _read(path: Path, direct: int, offset: int, size: int, buffer: mmap.mmap) -> int:
-    descriptor = os.open(path, os.O_RDONLY | direct)
-
-    def drop_cached_pages() -> None:
-        if not direct and hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-            os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
-
+def _read(path: Path, direct: int, offset: int, buffer: Floats) -> int:
+    descriptor, size = os.open(path, os.O_RDONLY | direct), buffer.nbytes
     try:
-        drop_cached_pages()
-        with memoryview(buffer) as whole, whole[:size] as part:
-            return os.preadv(descriptor, [part], offset)
+        if not direct:
+            avoid_read_ahead(descriptor)
+            drop_cached_pages(descriptor, offset, size)
+        return os.preadv(descriptor, [buffer.data], offset)
     finally:
-        drop_cached_pages()
+        if not direct:
+            drop_cached_pages(descriptor, offset, size)
         os.close(descriptor)

@@ -16,6 +16,7 @@ from k3tui.engine.config import Config
 from k3tui.engine.headers import DamagedError, Tensor
 from k3tui.engine.shards import INDEX, absent_shards, list_shards, read_shards
 from k3tui.errors import ModelError
+from k3tui.files import avoid_read_ahead
 
 FLOATS = ("BF16", "F16", "F32")
 _SAMPLE_BYTES = 256
@@ -120,8 +121,7 @@ class Survey:
             places = sorted(span for span in [*map(list, spans), *sampled] if span[0] == file)
             try:
                 with (self._folder / name).open("rb", buffering=0) as shard:
-                    if hasattr(os, "posix_fadvise"):
-                        os.posix_fadvise(shard.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+                    avoid_read_ahead(shard.fileno())
                     for _, offset, size in places:
                         length = min(size, _SAMPLE_BYTES)
                         digest.update(

@@ -1,0 +1,128 @@
+"""The SQLite file that holds every conversation. docs/formats.md explains its tables."""
+
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from k3tui.errors import OutputError
+from k3tui.files import data_dir, writing
+
+VERSION = 1
+_PATIENCE_SECONDS = 10  # for another instance's write
+_SYNC_SECONDS = 2  # a commit always survives a kill; this much may not survive a power cut
+
+_TABLES = (
+    """CREATE TABLE IF NOT EXISTS sessions (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        title TEXT NOT NULL DEFAULT '',
+        model BLOB NOT NULL,
+        fingerprint TEXT NOT NULL DEFAULT '',
+        head INTEGER,
+        draft TEXT NOT NULL DEFAULT '',
+        updated REAL NOT NULL
+    )""",
+    """CREATE TABLE IF NOT EXISTS turns (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
+        parent INTEGER,
+        prompt TEXT NOT NULL,
+        prompt_ids TEXT NOT NULL,
+        setup TEXT NOT NULL,
+        vocabulary TEXT NOT NULL,
+        seed TEXT NOT NULL,
+        finish TEXT NOT NULL
+    )""",
+    "CREATE INDEX IF NOT EXISTS turns_by_session ON turns (session)",
+    """CREATE TABLE IF NOT EXISTS tokens (
+        turn INTEGER NOT NULL REFERENCES turns ON DELETE CASCADE,
+        place INTEGER NOT NULL,
+        id INTEGER NOT NULL,
+        text TEXT NOT NULL,
+        channel TEXT NOT NULL,
+        logprob REAL,
+        alternatives TEXT,
+        PRIMARY KEY (turn, place)
+    ) WITHOUT ROWID""",
+)
+
+
+class Database:
+    """Any thread may use it. Without `lasting`, it lives in memory."""
+
+    def __init__(self, *, lasting: bool = True) -> None:
+        self.folder = data_dir() if lasting else None
+        self.path = self.folder / "sessions.db" if self.folder else Path(":memory:")
+        self._lock, self._synced = threading.RLock(), 0.0
+        with writing(self.path), self._explained():
+            if self.folder:
+                self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self._connection = sqlite3.connect(
+                self.path, _PATIENCE_SECONDS, isolation_level=None, check_same_thread=False
+            )
+            self._connection.create_function("casefold", 1, lambda text: (text or "").casefold())
+            self._prepare()
+
+    def _prepare(self) -> None:
+        version = self.query("PRAGMA user_version")[0][0]
+        if version > VERSION:
+            raise OutputError(
+                f"{self.path} has format version {version}. Upgrade k3tui to open it."
+            )
+        self.query("PRAGMA foreign_keys = ON")
+        if version < VERSION:
+            self._use_log()
+            with self.transaction() as connection:
+                for statement in (*_TABLES, f"PRAGMA user_version = {VERSION}"):
+                    connection.execute(statement)
+
+    def _use_log(self) -> None:
+        """This one statement does not wait for another instance by itself."""
+        for retries in reversed(range(20 * _PATIENCE_SECONDS)):
+            try:
+                self._connection.execute("PRAGMA journal_mode = WAL")
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or not retries:
+                    raise
+                time.sleep(0.05)
+
+    def close(self) -> None:
+        with self._lock:
+            self._connection.close()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise OutputError(
+                f"Cannot use {self.path}: {error}. What it already holds is safe. "
+                "Check that the disk has room and the folder is writable, then try again."
+            ) from None
+        except sqlite3.DatabaseError as error:
+            raise OutputError(
+                f"{self.path} is damaged: {error}. Move it aside to start a new one; "
+                "sqlite3's .recover may save what it holds."
+            ) from None
+
+    def query(self, statement: str, *values: object) -> list[Any]:
+        with self._lock, self._explained():
+            return self._connection.execute(statement, values).fetchall()
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """Transactions inside it are part of it."""
+        with self._lock, self._explained():
+            if self._connection.in_transaction:
+                yield self._connection
+                return
+            due = time.monotonic() > self._synced + _SYNC_SECONDS
+            self._connection.execute(f"PRAGMA synchronous = {'FULL' if due else 'NORMAL'}")
+            self._connection.execute("BEGIN IMMEDIATE")
+            with self._connection:
+                yield self._connection
+            self._synced = time.monotonic() if due else self._synced

@@ -10,26 +10,23 @@ from pathlib import Path
 from k3tui.engine.checkpoint import Checkpoint
 from k3tui.errors import K3Error, ModelError
 from k3tui.files import data_dir, read_model_json, replacing, writing
+from k3tui.models.releases import RELEASES, repository_of
 
 DEMO = "demo"
-RELEASES = {
-    "kimi-k3": "moonshotai/Kimi-K3",
-    "kimi-linear": "moonshotai/Kimi-Linear-48B-A3B-Instruct",
-}
 PACK_FOLDER = "k3tui-pack"
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def download_folder(name: str) -> Path:
     """Where `k3tui download NAME` puts a model unless it is told."""
-    return data_dir() / "models" / RELEASES.get(name, name).replace("/", "--")
+    return data_dir() / "models" / repository_of(name).replace("/", "--")
 
 
 def find_folder(name: str) -> Path:
     """A folder, a model that was downloaded by name, or one in the Hugging Face cache."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises on an unknown user)
     try:
-        repository = RELEASES.get(name, name)
+        repository = repository_of(name)
         if not path.exists() and _REPOSITORY.fullmatch(repository):
             path = _downloaded(repository) or path
         return _checked(_newest_snapshot(path), name)

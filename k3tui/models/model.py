@@ -41,22 +41,16 @@ class Rung:
     refusal: str  # why it does not fit, if it does not
 
 
-def open_checkpoint(
-    name: AnyPath,
-    config: AnyPath | None = None,
-    layers: int | None = None,
-    report: Report = lambda *_: None,
-    notices: list[str] | None = None,
-) -> Checkpoint:
-    notices = [] if notices is None else notices
+def model_folder(
+    name: AnyPath, report: Report, notices: list[str], configured: bool = False
+) -> Path:
     folder = open_demo(report, notices) if name == DEMO else find_folder(os.fspath(name))
-    path = Path(config) if config else folder / "config.json"
-    if not config and not os.path.lexists(path):
+    if not configured and not os.path.lexists(folder / "config.json"):
         raise ModelError(
             f"{folder} holds no model: it has no config.json. "
             "Check the path, or fetch a model with `k3tui download`."
         )
-    return Checkpoint(folder, path, layers)
+    return folder
 
 
 class Model:
@@ -83,7 +77,8 @@ class Model:
         if isinstance(budget, str):
             check_preset(budget)
         self.notices: list[str] = []  # what the user should hear, though it is no error
-        self.checkpoint = checkpoint = open_checkpoint(name, config, layers, report, self.notices)
+        folder = model_folder(name, report, self.notices, configured=bool(config))
+        self.checkpoint = checkpoint = Checkpoint(folder, Path(config) if config else None, layers)
         self.name = DEMO if name == DEMO else str(checkpoint.folder.absolute())
         self.config, self.fingerprint = checkpoint.config, checkpoint.fingerprint
 

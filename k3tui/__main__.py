@@ -1,0 +1,5 @@
+import sys
+
+from k3tui.cli import main
+
+sys.exit(main())

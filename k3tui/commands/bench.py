@@ -1,0 +1,189 @@
+"""`k3tui bench`: the machine's limits, then the engine's speed on each rung of memory."""
+
+import json
+import statistics
+from argparse import Namespace
+from dataclasses import asdict, dataclass
+
+from k3tui import __version__
+from k3tui.commands.console import Console, print_table
+from k3tui.conversation.events import Progress, Sweep
+from k3tui.conversation.generate import generate
+from k3tui.conversation.job import Job
+from k3tui.engine import limits, machine
+from k3tui.engine.ledger import Extent
+from k3tui.engine.presets import Budget
+from k3tui.errors import K3Error, OutputError, UsageError
+from k3tui.files import free_space, read_model_json
+from k3tui.models.find import DEMO
+from k3tui.models.model import Model
+from k3tui.models.synthetic import REAL_WIDTH, REAL_WIDTH_BYTES, synthesise
+from k3tui.units import GB, format_size, format_time
+
+_SHARES = (0, 0.25, 0.5, 0.75, 1)  # of the trunk and head
+
+
+@dataclass(frozen=True)
+class Limits:
+    disk_bytes_per_second: float
+    memory_bytes_per_second: float
+    operations_per_second: float
+
+
+@dataclass(frozen=True)
+class Step:
+    """One rung. A share is the least time that the limit allows, over the time taken."""
+
+    pinned: str
+    rss_bytes: int
+    bytes_read_per_token: int
+    seconds_per_token: float
+    decode_limit: str
+    decode_share: float
+    prompt_tokens_per_second: float
+    prompt_limit: str
+    prompt_share: float
+    logits_hash: str
+
+
+def main(args: Namespace) -> int:
+    if args.gen < 1 or args.prompt_tokens < 1:
+        raise UsageError("--gen and --prompt-tokens should be 1 or more.")
+    with Console() as console, _open(args, console) as model:
+        found = _measure_limits(model, console)
+        ladder = _ladder(model)
+        steps = [_climb(model, *rung, found, args, console) for rung in ladder.items()]
+    same = len({step.logits_hash for step in steps}) == 1
+    if args.json:
+        about: dict[str, object] = {
+            "version": __version__,
+            "model": model.name,
+            "fingerprint": model.fingerprint,
+        }
+        about |= {"kernels": model.engine.kernels, "threads": model.engine.threads}
+        rungs = [asdict(step) for step in steps]
+        print(json.dumps({**about, "limits": asdict(found), "rungs": rungs, "same_logits": same}))
+    else:
+        _print(found, steps, same)
+    if not same:
+        raise K3Error("The rungs gave different logits. Test this machine's memory and its disk.")
+    return 0
+
+
+def _open(args: Namespace, console: Console) -> Model:
+    folder, size = args.synthesise, format_size(REAL_WIDTH_BYTES)
+    if folder and args.model:
+        raise UsageError("Give either MODEL or --synthesise DIR, not both.")
+    if folder and not (folder / "model.safetensors.index.json").exists():
+        if folder.is_dir() and not all(
+            p.name.startswith(("model-0", "config.json", ".")) for p in folder.iterdir()
+        ):
+            raise UsageError(f"{folder} already holds other files. Name a new folder.")
+        if (folder / "config.json").exists() and read_model_json(
+            folder / "config.json"
+        ) != REAL_WIDTH:
+            raise UsageError(f"{folder} already holds another model. Name a new folder.")
+        if free_space(folder) < REAL_WIDTH_BYTES:
+            raise OutputError(f"The test model takes {size}, and {folder} has no room for it.")
+        console.note(f"Writing {size} to {folder}: four layers of K3's width, with random weights.")
+        synthesise(folder, REAL_WIDTH, report=console.report)
+    elif not folder and not args.model:
+        console.note(
+            f"Measuring the demo. --synthesise DIR writes {size} of K3's width to measure."
+        )
+    options = {"layers": args.layers, "allow_zeros": args.allow_zeros, "threads": args.threads}
+    return Model(
+        folder or args.model or DEMO, pack=not args.no_pack, report=console.report, **options
+    )
+
+
+def _measure_limits(model: Model, console: Console) -> Limits:
+    engine, task = model.engine, "Measuring the machine"
+    scale = min(engine.trunk.size / GB, 1)  # a small model gets a short trial
+    size = min(engine.trunk.size, machine.available_memory() // 4, 2 * GB)
+    places = [(engine.trunk.paths[file], *rest) for file, *rest in engine.trunk.spans.tolist()]
+    console.report(task, 0)
+    disk = limits.disk_speed(places, 3)
+    console.report(task, 0.6)
+    memory = limits.memory_speed(engine.kernels, engine.threads, size, scale)
+    return Limits(disk, memory, limits.arithmetic_speed(engine.kernels, engine.threads, scale))
+
+
+def _ladder(model: Model) -> dict[str, Budget]:
+    """The rungs that fit this machine, and last all the memory that it can spare."""
+    engine = model.engine
+    room = engine.ledger.cap(Budget()) - engine.ledger.least(Extent())
+    sizes = {f"{share:.0%}": int(share * engine.planner.trunk_bytes) for share in _SHARES}
+    rungs = {name: Budget(None, size, 0) for name, size in sizes.items() if size <= max(room, 0)}
+    whole = room > engine.planner.trunk_bytes
+    return {
+        **rungs,
+        "100% + experts"
+        if whole
+        else f"{max(room, 0) / engine.planner.trunk_bytes:.0%}, auto": Budget(),
+    }
+
+
+def _climb(
+    model: Model, name: str, budget: Budget, found: Limits, args: Namespace, console: Console
+) -> Step:
+    """A short job fills the rung's memory. The timed one follows, with no drafts."""
+    model.set_budget(budget)
+    vocabulary = model.config.vocabulary
+    prompt = [(7919 * n + 1) % vocabulary for n in range(args.prompt_tokens)]
+    for tokens in (0, args.gen + 1):
+        job, sweeps = Job(model, prompt, max_tokens=tokens, stop_ids=()), []
+        for event in generate(job, drafts=0):
+            if isinstance(event, Sweep):
+                sweeps.append(event)
+            elif isinstance(event, Progress):
+                console.report(f"Pinning {name}", len(job.generated_ids) / (args.gen + 1))
+        job.state = None
+    reading = [sweep for sweep in sweeps if not sweep.decoding]
+    decoding = [sweep for sweep in sweeps if sweep.decoding]
+    seconds = statistics.median(sweep.seconds for sweep in decoding)
+    read = int(statistics.median(sweep.bytes_read for sweep in decoding))
+    prompt_seconds = sum(sweep.seconds for sweep in reading)
+    memory = model.forecast.token_bytes / found.memory_bytes_per_second
+    decode_floor = max((read / found.disk_bytes_per_second, "disk"), (memory, "memory"))
+    prompt_floor = max(
+        (sum(sweep.bytes_read for sweep in reading) / found.disk_bytes_per_second, "disk"),
+        (len(prompt) * model.forecast.operations / found.operations_per_second, "arithmetic"),
+        (memory, "memory"),
+    )
+    return Step(
+        pinned=name,
+        rss_bytes=machine.rss(),
+        bytes_read_per_token=read,
+        seconds_per_token=seconds,
+        decode_limit=decode_floor[1],
+        decode_share=decode_floor[0] / seconds,
+        prompt_tokens_per_second=len(prompt) / prompt_seconds,
+        prompt_limit=prompt_floor[1],
+        prompt_share=prompt_floor[0] / prompt_seconds,
+        logits_hash=job.logits_hash,
+    )
+
+
+def _print(found: Limits, steps: list[Step], same: bool) -> None:
+    print(
+        f"Limits: direct reads {format_size(found.disk_bytes_per_second)}/s, "
+        f"memory {format_size(found.memory_bytes_per_second)}/s, "
+        f"arithmetic {found.operations_per_second / GB:.0f} GFLOP/s\n"
+    )
+    rows = [("Pinned", "RSS", "Read a token", "A token", "Of its limit", "Prompt", "Of its limit")]
+    rows += [
+        (
+            step.pinned,
+            format_size(step.rss_bytes),
+            format_size(step.bytes_read_per_token),
+            format_time(step.seconds_per_token),
+            f"{step.decode_share:.0%} {step.decode_limit}",
+            f"{step.prompt_tokens_per_second:.3g} tokens/s",
+            f"{step.prompt_share:.0%} {step.prompt_limit}",
+        )
+        for step in steps
+    ]
+    print_table(rows)
+    if same:
+        print(f"\nEvery rung gave the same logits ({steps[0].logits_hash[:16]}).")

@@ -1,0 +1,109 @@
+"""Standard error for the user's eyes: notes, and a progress bar or timed lines in a log."""
+
+import math
+import os
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Self, TextIO
+
+from k3tui.text import printable
+from k3tui.units import format_time
+
+_BAR_SECONDS, _LOG_SECONDS = 0.2, 30
+_BAR_WIDTH = 16
+
+# Draws after the cursor, dimmed and without wrapping, and puts the cursor back.
+_AFTER_CURSOR = "\x1b7\x1b[?7l\x1b[2m{}\x1b[K\x1b[0m\x1b[?7h\x1b8"
+_ERASE = "\x1b[K"
+
+
+class Console:
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._start = time.monotonic()
+        self._shown = -math.inf if self._live else self._start
+        self._drawn = False
+        self._open_line: TextIO | None = None  # the stream that left a line unfinished
+        self._task, self._task_start = "", (0.0, 0.0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+
+    def _to_stderr(self, text: str) -> None:
+        with suppress(OSError):  # the terminal may have gone, and the work must still be saved
+            sys.stderr.write(text)
+            sys.stderr.flush()
+
+    def _erase(self) -> None:
+        if self._drawn:
+            self._to_stderr(_ERASE)
+            self._drawn = False
+
+    def clear(self) -> None:
+        """Takes the bar away, and ends any unfinished line."""
+        self._erase()
+        stream, self._open_line = self._open_line, None
+        if stream:
+            with suppress(OSError):
+                print(file=stream, flush=True)
+
+    def write(self, text: str, stream: TextIO) -> None:
+        """A model's text: exact in a pipe or a file, and harmless on a terminal."""
+        if not text:
+            return
+        if stream is sys.stderr or stream.isatty():
+            if self._open_line is not stream:
+                self.clear()
+            self._erase()
+            self._open_line = None if text.endswith("\n") else stream
+            text = printable(text)
+        if stream is sys.stderr:
+            self._to_stderr(text)
+        else:
+            stream.write(text)
+            stream.flush()
+
+    def note(self, text: object) -> None:
+        if not self._quiet:
+            self.clear()
+            self._to_stderr(f"{printable(text)}\n")
+
+    @property
+    def due(self) -> bool:
+        """Whether it is time for `show`."""
+        pause = _BAR_SECONDS if self._live else _LOG_SECONDS
+        return not self._quiet and time.monotonic() > self._shown + pause
+
+    def show(self, line: object, fraction: float) -> None:
+        self._shown = time.monotonic()
+        if not self._live:
+            self.note(f"[{time.strftime('%H:%M:%S')}] {line}")
+            return
+        filled = round(_BAR_WIDTH * fraction)
+        bar = f"{'  ' if self._open_line else ''}{'█' * filled}{'░' * (_BAR_WIDTH - filled)}"
+        self._to_stderr(_AFTER_CURSOR.format(f"{bar} {printable(line)}"))
+        self._drawn = True
+
+    def report(self, task: str, fraction: float) -> None:
+        """Progress through a task, with the time left at the pace so far."""
+        if task != self._task:
+            self._task, self._task_start = task, (time.monotonic(), fraction)
+            if not self._live:
+                self.note(f"{task}…")
+        if self.due:
+            spent, done = time.monotonic() - self._task_start[0], fraction - self._task_start[1]
+            left = f" · {format_time(spent / done * (1 - fraction))} left" if done > 0 else ""
+            self.show(f"{task} · {fraction:.0%}{left}", fraction)
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

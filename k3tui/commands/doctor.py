@@ -1,0 +1,146 @@
+"""`k3tui doctor`: what this machine can do with a model, and the next command to run."""
+
+import os
+import shlex
+from argparse import Namespace
+from pathlib import Path
+
+from k3tui.commands.console import Console, print_table
+from k3tui.commands.info import print_presets
+from k3tui.conversation.settings import load_settings
+from k3tui.engine import limits, machine
+from k3tui.engine.native import choose_kernels, kernel_sets
+from k3tui.engine.presets import CAPS
+from k3tui.errors import BudgetError, K3Error, ModelError
+from k3tui.files import data_dir, free_space, nearest_existing
+from k3tui.models.find import DEMO
+from k3tui.models.model import Model
+from k3tui.models.packing import usual_folder
+from k3tui.models.releases import PACK_RATIO, RELEASES, project, trial_disk_speed
+from k3tui.models.verify import verify
+from k3tui.text import printable
+from k3tui.units import GB, format_size, format_time, parse_size, plural
+
+_SECONDS = 1.0  # for the trial of the disk
+
+
+def main(args: Namespace) -> int:
+    kernels, cores = choose_kernels(None), machine.usable_cores()
+    memory = limits.memory_speed(kernels, cores, min(machine.available_memory() // 4, GB // 2), 0.2)
+    slow = "" if kernels != "scalar" else " (without AVX2 and FMA, the engine is very slow)"
+    rows = [
+        ("Processor", f"{plural(cores, 'usable core')}; kernels: {', '.join(kernel_sets())}{slow}"),
+        (
+            "Memory",
+            f"{format_size(machine.available_memory())} free "
+            f"of {format_size(machine.total_memory())}, "
+            f"read at {format_size(memory)}/s",
+        ),
+    ]
+    if args.model is None:
+        return _without_model(rows, data_dir(), memory)
+    try:
+        with Console() as console:
+            options = {"layers": args.layers, "allow_zeros": args.allow_zeros}
+            model = Model(args.model, report=console.report, **options)
+    except K3Error as error:
+        path = Path(args.model)
+        if isinstance(error, ModelError) and not os.path.lexists(path / "config.json"):
+            _without_model(rows, path if args.model not in RELEASES else data_dir(), memory)
+            raise
+        print_table(rows)
+        if not isinstance(error, BudgetError):
+            _next(f"k3tui verify {shlex.quote(args.model)}")
+        raise
+    with model:
+        return _with_model(rows, model, args)
+
+
+def _next(*commands: str) -> None:
+    print("\nNext:", *(f"  {printable(command)}" for command in commands), sep="\n")
+
+
+def _without_model(rows: list[tuple[str, str]], folder: Path, memory: float) -> int:
+    free, disk = free_space(folder), trial_disk_speed(folder, _SECONDS)
+    speed = f"direct reads at {format_size(disk)}/s" if disk else "not writable, so not measured"
+    rows += [("Disk", f"{format_size(free)} free at {folder}; {speed}"), ("Model", "none")]
+    needs = {name: release.size_with_pack + _state_cap() for name, release in RELEASES.items()}
+    for name, need in needs.items():
+        verdict = "there is room" if need <= free else f"{format_size(need - free)} short"
+        rows.append((name, f"model, pack and states take {format_size(need)}: {verdict}"))
+    print_table(rows)
+    if disk:
+        print("\nSeconds a token, projected from published sizes and this machine's speeds:")
+        table = [("Preset", "Budget", *RELEASES, "")]
+        for preset, cap in CAPS.items():
+            times = [
+                format_time(project(release, cap, disk, memory)) for release in RELEASES.values()
+            ]
+            fits = "" if cap <= machine.available_memory() else "does not fit here"
+            table.append((preset, format_size(cap), *times, fits))
+        print_table(table)
+    where = "" if folder == data_dir() else f" {shlex.quote(str(folder))}"
+    if needs["kimi-linear"] <= free:
+        _next(f"k3tui download kimi-linear{where}")
+    else:
+        _next("k3tui    # the demo", "k3tui doctor DIR    # for a folder on a larger drive")
+    return 0
+
+
+def _state_cap() -> int:
+    return parse_size(load_settings().state_cap)
+
+
+def _with_model(rows: list[tuple[str, str]], model: Model, args: Namespace) -> int:
+    checkpoint, trunk = model.checkpoint, model.engine.trunk
+    places = limits.blocks_of(trunk.paths[-1:] if trunk.packed.any() else trunk.paths[:8])
+    model.forecast.rates.disk = disk = limits.disk_speed(places, _SECONDS)
+    packed = trunk.paths != checkpoint.paths
+    pack_size = 0 if packed else PACK_RATIO * trunk.size
+    pack_free, state_free = free_space(usual_folder(checkpoint)), free_space(data_dir())
+    one_drive = _device(usual_folder(checkpoint)) == _device(data_dir())
+    room = pack_size <= pack_free and _state_cap() + one_drive * pack_size <= state_free
+    rows += [
+        (
+            "Disk",
+            f"{format_size(free_space(checkpoint.folder))} free; "
+            f"direct reads at {format_size(disk)}/s",
+        ),
+        (
+            "Model",
+            f"{model.name}: {model.config.family} architecture, {format_size(checkpoint.size)}",
+        ),
+        (
+            "Pack",
+            f"in {trunk.paths[-1].parent}"
+            if packed
+            else f"none; it would take {format_size(pack_size)}",
+        ),
+        (
+            "Room",
+            f"{'enough' if room else 'NOT enough'} for {'' if packed else 'the pack and '}"
+            f"{format_size(_state_cap())} of saved states",
+        ),
+        *(("Note", notice) for notice in model.take_notices()),
+    ]
+    print_table(rows)
+    print()
+    print_presets(model)
+
+    name = shlex.quote(args.model) + (f" --layers {args.layers}" if args.layers else "")
+    options = {"layers": args.layers, "allow_zeros": args.allow_zeros}
+    verdict = verify(checkpoint.folder, deep=False, report=lambda *_: None, **options)
+    if verdict.bad_files:
+        _next(f"k3tui verify {name}")
+        raise ModelError(
+            f"{plural(len(verdict.bad_files), 'file')} of this model must be fetched again."
+        )
+    print("\nReady." if model.tokenizer else "\nReady for token ids; text needs tiktoken.model.")
+    worth_packing = not packed and room and model.name != DEMO and not model.config.synthetic
+    start = f"k3tui {name}" if model.tokenizer else f"k3tui run {name} --ids 1,2,3"
+    _next(*[f"k3tui pack {name}    # optional: a quarter less to read"] * worth_packing, start)
+    return 0
+
+
+def _device(path: Path) -> int:
+    return nearest_existing(path).stat().st_dev

@@ -1,0 +1,34 @@
+"""`k3tui verify`"""
+
+import shlex
+from argparse import Namespace
+
+from k3tui.commands.console import Console
+from k3tui.errors import ModelError
+from k3tui.models.model import model_folder
+from k3tui.models.sums import read_record
+from k3tui.models.verify import verify
+from k3tui.text import printable
+from k3tui.units import plural
+
+
+def main(args: Namespace) -> int:
+    with Console() as console:
+        folder = model_folder(args.model, console.report, [])
+        options = {"deep": args.deep, "layers": args.layers, "allow_zeros": args.allow_zeros}
+        verdict = verify(folder, report=console.report, **options)
+    lines = [f"Checked {'; '.join(verdict.checked)}.", *verdict.other_problems]
+    if verdict.bad_files:
+        record = read_record(folder)
+        lines += [f"{path} {reason}." for path, reason in sorted(verdict.bad_files.items())]
+        command = (
+            f"k3tui download {record.repository if record else 'NAME'} {shlex.quote(str(folder))}"
+        )
+        count = plural(len(verdict.bad_files), "file")
+        lines.append(f"Fetch {count} again: delete what is named above, then run `{command}`.")
+    elif not verdict.other_problems:
+        lines.append(
+            "Nothing is wrong." + ("" if args.deep else " --deep checks the contents too.")
+        )
+    print(printable("\n".join(lines)))
+    return ModelError.exit_status if verdict.bad_files or verdict.other_problems else 0

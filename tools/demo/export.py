@@ -92,5 +92,11 @@ def export(network: n.Network, folder: Path) -> None:
     for file, tensors in shards.items():
         save_file(tensors, folder / file)
     index = {"weight_map": {name: file for file, tensors in shards.items() for name in tensors}}
-    for file, content in {"model.safetensors.index.json": index, "config.json": config()}.items():
+    sampling = {"temperature": 0.6, "top_p": 0.9}  # a model this small strays at K3's 1.0
+    small = {
+        "model.safetensors.index.json": index,
+        "config.json": config(),
+        "generation_config.json": sampling,
+    }
+    for file, content in small.items():
         (folder / file).write_text(json.dumps(content, indent=1) + "\n")

@@ -1,0 +1,45 @@
+"""The keys, and what the panel means."""
+
+from collections.abc import Iterable
+
+from textual.containers import VerticalScroll
+from textual.content import Content
+from textual.widget import Widget
+from textual.widgets import Static
+
+from k3tui.screens.dialogs import Dialog, plain
+from k3tui.widgets.panel import CURRENT, PARTLY, PINNED, STREAMED
+
+_TYPING = [
+    ("Enter", "Send. With nothing typed, continue the reply"),
+    ("Ctrl+J", "A new line"),
+    ("Up, Down", "Earlier prompts"),
+    ("PgUp, PgDn", "Scroll"),
+]
+_APP = [
+    ("Ctrl+P", "All commands, and themes"),
+    ("Ctrl+Q", "Quit. `k3tui --continue` comes back here"),
+]
+_PANEL = [
+    (f"{PINNED} {PARTLY} {STREAMED}", "A layer in memory, partly so, or read for every token"),
+    (CURRENT, "The layer being computed"),
+    ("RSS", "The memory in use, against the preset's budget"),
+    ("Disk wait", "The share of time in which compute waited for a read"),
+    ("Tokens a sweep", "Above 1 when guessed tokens turn out to be right"),
+]
+
+
+class HelpScreen(Dialog[None]):
+    heading = "Help"
+    keys = "↑↓ scroll · Esc close"
+
+    def __init__(self, commands: Iterable[tuple[str, str]]) -> None:
+        super().__init__()
+        self._commands = list(commands)
+
+    def body(self) -> Iterable[Widget]:
+        lines = [
+            Content.assemble(plain(f"{name:16}", "bold"), plain(meaning))
+            for name, meaning in [*_TYPING, *self._commands, *_APP, ("", ""), *_PANEL]
+        ]
+        yield VerticalScroll(Static(Content("\n").join(lines)), id="message")

@@ -1,0 +1,295 @@
+"""The main screen's commands: each key, and what it does."""
+
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from functools import wraps
+from pathlib import Path
+from typing import Any, Concatenate, NamedTuple, ParamSpec
+
+from textual.app import SuspendNotSupported
+from textual.binding import Binding
+
+from k3tui.conversation.job import LONGEST_TEXT
+from k3tui.conversation.turns import Turn, split_code
+from k3tui.errors import UsageError
+from k3tui.files import read_text, writing
+from k3tui.screens.alternatives import AlternativeScreen
+from k3tui.screens.dialogs import Choose, Question, ask, explained
+from k3tui.screens.help import HelpScreen
+from k3tui.screens.models import ModelScreen
+from k3tui.screens.presets import PresetScreen
+from k3tui.screens.sessions import SessionScreen
+from k3tui.screens.settings import SettingsScreen
+from k3tui.screens.staircase import StaircaseScreen
+from k3tui.screens.turns import EditScreen, TurnScreen
+from k3tui.screens.workroom import Workroom
+from k3tui.text import printable
+
+P = ParamSpec("P")
+
+
+class Command(NamedTuple):
+    key: str
+    action: str
+    name: str
+    meaning: str
+    in_footer: bool = False
+
+
+COMMANDS = [
+    Command("escape", "stop", "Stop", "Stop, and keep the text", True),
+    Command("f1", "help", "Help", "The keys, and what the panel means", True),
+    Command("f2", "presets", "Preset", "Change the memory, even in the middle of a token", True),
+    Command("f3", "staircase", "Staircase", "Speed against memory, and what would help", True),
+    Command("f4", "sessions", "Sessions", "Open, search, rename, export or delete one", True),
+    Command("f5", "settings", "Settings", "Sampling, thinking and the system prompt", True),
+    Command("f6", "models", "Model", "Open another model, or learn how to get one"),
+    Command("f7", "copy", "Copy", "Copy the reply, or a block of code from it"),
+    Command("f8", "switch_mode", "Mode", "Start a session in the other mode: chat or continuation"),
+    Command("ctrl+n", "new_session", "New session", "Start a new session"),
+    Command("ctrl+r", "retry", "Retry", "Write the last reply again, with a new seed"),
+    Command("ctrl+t", "turns", "Turns", "Edit, retry or branch from any turn; switch branches"),
+    Command("ctrl+l", "alternatives", "Alternatives", "Each token's probability and alternatives"),
+    Command("ctrl+o", "fold", "Reasoning", "Fold or unfold the reasoning"),
+    Command("ctrl+g", "editor", "Editor", "Write the prompt in $EDITOR"),
+]
+
+
+class _BusyError(Exception):
+    pass
+
+
+def dialogue(
+    action: Callable[Concatenate["MainScreen", P], Coroutine[Any, Any, None]],
+) -> Callable[Concatenate["MainScreen", P], None]:
+    """Lets an action wait for dialogs, and explains its failures."""
+
+    @wraps(action)
+    def start(screen: "MainScreen", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        async def run() -> None:
+            with explained(screen.app):
+                try:
+                    await action(screen, *args, **kwargs)
+                except _BusyError:
+                    screen.notify("That must wait until the work ends. Esc stops it.")
+            screen.redraw()
+
+        screen.run_worker(run())
+
+    return start
+
+
+class MainScreen(Workroom):
+    BINDINGS = [
+        *(Binding(c.key, c.action, c.name, show=c.in_footer, priority=True) for c in COMMANDS),
+        Binding("ctrl+c", "interrupt", show=False),
+        Binding("pageup", "page(-1)", show=False, priority=True),
+        Binding("pagedown", "page(1)", show=False, priority=True),
+    ]
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return self.busy if action == "stop" else True
+
+    def _need_idle(self) -> None:
+        if self.busy:
+            raise _BusyError
+
+    def _last_turn(self) -> Turn:
+        if not self.desk.session.path:
+            raise UsageError("There is no reply yet. Type something and press Enter.")
+        return self.desk.session.path[-1]
+
+    # ---- Looking ----
+
+    def action_help(self) -> None:
+        keys = [(c.key.title().replace("Escape", "Esc"), c.meaning) for c in COMMANDS]
+        self.app.push_screen(HelpScreen(keys))
+
+    def action_page(self, pages: int) -> None:
+        lines = pages * (self.transcript.size.height - 1)
+        self.transcript.scroll_relative(y=lines, animate=False, immediate=True)
+
+    def action_fold(self) -> None:
+        self.folded = not self.folded
+        self.redraw()
+
+    def on_transcript_fold_clicked(self) -> None:
+        self.action_fold()
+
+    def action_interrupt(self) -> None:
+        if selected := self.get_selected_text():
+            self.app.copy_to_clipboard(selected)
+        elif self.busy:
+            self.action_stop()
+        else:
+            self.notify("Ctrl+Q quits. Everything is kept.")
+
+    # ---- Memory and models ----
+
+    @dialogue
+    async def action_presets(self) -> None:
+        if preset := await ask(self.app, PresetScreen(self.desk.conversation.model)):
+            self.desk.set_preset(preset)
+
+    @dialogue
+    async def action_staircase(self) -> None:
+        model = self.desk.conversation.model
+        assert self.desk.monitor
+        await ask(self.app, StaircaseScreen(model, self.desk.monitor))
+
+    @dialogue
+    async def action_models(self) -> None:
+        desk = self.desk
+        current, used = desk.model and desk.model.name, [s.model for s in desk.library.summaries()]
+        name = await ask(self.app, ModelScreen(current or None, used))
+        if name and name != current:
+            self._need_idle()
+            if desk.model:  # if none is open, this session is the one that wants a model
+                self._change_session(desk.new_session)
+            desk.forget_options()
+            self.load(name)
+
+    # ---- Sessions and settings ----
+
+    def _change_session(self, change: Callable[[], None]) -> None:
+        self._need_idle()
+        self.keep_draft()
+        change()
+        self.show_session()
+
+    @dialogue
+    async def action_new_session(self) -> None:
+        self._change_session(self.desk.new_session)
+
+    @dialogue
+    async def action_switch_mode(self) -> None:
+        self._switch_mode("continuation" if self.desk.setup.chat else "chat")
+
+    def _switch_mode(self, mode: str) -> None:
+        draft = self.prompt.text
+        self._change_session(self.desk.new_session)
+        self.desk.change(mode=mode)
+        self.prompt.set_text(draft)
+
+    @dialogue
+    async def action_sessions(self) -> None:
+        desk, before = self.desk, self.desk.session
+        self.keep_draft()
+        id_ = await ask(self.app, SessionScreen(desk, lambda: self.busy))
+        if desk.session is not before:  # it was deleted
+            self.show_session()
+        if id_ is not None and id_ != desk.session.id:
+            self._change_session(lambda: desk.open_session(id_))
+            if name := desk.wanted_model():
+                desk.forget_options()
+                self.load(name)
+
+    @dialogue
+    async def action_settings(self) -> None:
+        desk = self.desk
+        changes = await ask(self.app, SettingsScreen(desk)) or {}
+        shaping = {key: changes.pop(key) for key in ("system", "thinking") if key in changes}
+        mode = changes.pop("mode", None)
+        desk.change(**changes)
+        if mode:
+            self._switch_mode(mode)
+        if shaping and desk.session.path and desk.setup.chat:
+            self._need_idle()
+            setup = replace(desk.setup, **shaping)
+            message = (
+                "That changes how the prompt begins, so all of this chat must be computed again: "
+                f"{desk.conversation.recast_cost(setup)}. The present branch is kept."
+            )
+            if not await ask(self.app, Question("A full recompute", message, "Change it")):
+                return
+            desk.conversation.recast(setup)
+        desk.change(**shaping)
+
+    # ---- Branches ----
+
+    @dialogue
+    async def action_retry(self) -> None:
+        self._need_idle()
+        self.translate()
+        await self._act_on(self._last_turn(), "retry")
+
+    @dialogue
+    async def action_alternatives(self) -> None:
+        await self._act_on(self._last_turn(), "alternatives")
+
+    @dialogue
+    async def action_copy(self) -> None:
+        await self._act_on(self._last_turn(), "copy")
+
+    @dialogue
+    async def action_turns(self) -> None:
+        self._need_idle()
+        self._last_turn()
+        if self.desk.model:
+            self.translate()
+        if choice := await ask(self.app, TurnScreen(self.desk.session)):
+            self.redraw()
+            await self._act_on(choice.turn, choice.action)
+
+    async def _act_on(self, turn: Turn, action: str) -> None:
+        if action == "copy":
+            await self._copy(turn)
+        elif action == "branch":
+            self.desk.session.go_to(turn.id)
+        elif action == "alternatives":
+            await self._divert(turn)
+        elif action == "retry":
+            self.desk.conversation.retry(turn)
+            self.reply()
+        elif text := await ask(
+            self.app, EditScreen(turn.prompt, lambda text: self.cost_of(text, turn))
+        ):
+            self.prompt.past.append(text)
+            self.desk.conversation.say(text, turn.setup, turn.seed, instead_of=turn)
+            self.reply()
+
+    async def _divert(self, turn: Turn) -> None:
+        conversation = self.desk.conversation
+        if not turn.tokens or conversation.foreign:
+            raise UsageError("This model has written nothing in that turn. Press Enter to begin.")
+        if chosen := await ask(self.app, AlternativeScreen(turn, conversation.composer.spell)):
+            self._need_idle()
+            conversation.divert(turn, *chosen)
+            if conversation.session.path[-1].finish != "stop":
+                self.reply()
+
+    async def _copy(self, turn: Turn) -> None:
+        code = [block for block in split_code(turn.answer) if block.language is not None]
+        names = [f"{block.language or 'Code'}: {block.text[:100]}" for block in code]
+        index = await ask(self.app, Choose("Copy", ["The whole reply", *names])) if code else 0
+        if index is not None:
+            # Pasted into a shell, a control character would act.
+            self.app.copy_to_clipboard(printable(code[index - 1].text if index else turn.answer))
+            self.notify("Copied, if this terminal lets programs set the clipboard.")
+
+    # ---- The editor ----
+
+    @dialogue
+    async def action_editor(self) -> None:
+        command = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
+        self.keep_draft()
+        with writing("a temporary file"), tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "prompt.txt")
+            path.write_text(self.prompt.text, encoding="utf-8", errors="replace")
+            if self._run_editor(command, path):
+                self.prompt.set_text(read_text(path, LONGEST_TEXT).removesuffix("\n"))
+
+    def _run_editor(self, command: str, path: Path) -> bool:
+        try:
+            with self.app.suspend():
+                try:
+                    return subprocess.call([*shlex.split(command), path]) == 0
+                except (OSError, ValueError) as error:  # the app must resume before it is raised
+                    cause = getattr(error, "strerror", error)
+        except SuspendNotSupported:
+            cause = "this terminal cannot be handed over"
+        raise UsageError(f"Cannot run {command!r}: {cause}. Set $EDITOR to your editor.")

@@ -1,0 +1,45 @@
+"""The model picker, and the way from the demo to a real model."""
+
+from collections.abc import Iterable
+
+from textual.widget import Widget
+from textual.widgets import Input, OptionList, Static
+
+from k3tui.models.find import DEMO, known_folders
+from k3tui.screens.dialogs import Dialog, plain
+from k3tui.text import one_line
+from k3tui.widgets.fields import LineField
+
+GETTING_A_MODEL = """\
+For a real model, run these in a shell:
+  k3tui doctor                 what this machine can hold, and how fast
+  k3tui download kimi-linear   98 GB: the one to try first
+  k3tui download kimi-k3       1.56 TB
+  k3tui verify MODEL           checks files that came another way"""
+
+
+class ModelScreen(Dialog[str]):
+    heading = "Models"
+    keys = "Enter open · Tab move · Esc close"
+
+    def __init__(self, current: str | None, used_before: Iterable[str]) -> None:
+        super().__init__()
+        names = [DEMO, *filter(None, [current]), *map(str, known_folders()), *used_before]
+        self._current, self._names = current, list(dict.fromkeys(names))
+
+    def body(self) -> Iterable[Widget]:
+        yield OptionList(*(plain(self._row(name)) for name in self._names))
+        yield LineField(placeholder="Or a folder, or the id of a model in the Hugging Face cache")
+        yield Static(plain(GETTING_A_MODEL), id="detail")
+
+    def _row(self, name: str) -> str:
+        shown = "demo: a tiny stand-in, trained on fairy tales" if name == DEMO else name
+        shown = one_line(shown, 4096)
+        mark = "▶" if name == self._current else " "
+        return f"{mark} {shown}" if len(shown) < 66 else f"{mark} …{shown[-64:]}"
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.dismiss(self._names[event.option_index])
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        self.dismiss(event.value.strip() or None)

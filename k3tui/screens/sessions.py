@@ -1,0 +1,116 @@
+"""The list of sessions: search, open, rename, export and delete."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from textual import work
+from textual.binding import Binding
+from textual.content import Content
+from textual.widget import Widget
+from textual.widgets import OptionList
+
+from k3tui.conversation.desk import Desk
+from k3tui.conversation.export import export, format_for
+from k3tui.conversation.library import Summary
+from k3tui.conversation.session import Session
+from k3tui.files import replacing
+from k3tui.screens.dialogs import Ask, Dialog, Question, ask, explained, plain
+from k3tui.text import one_line
+from k3tui.units import plural
+from k3tui.widgets.fields import LineField
+
+
+class SessionScreen(Dialog[int]):
+    BINDINGS = [
+        Binding("up", "move(-1)"),
+        Binding("down", "move(1)"),
+        Binding("ctrl+r", "rename"),
+        Binding("ctrl+e", "export", priority=True),
+        Binding("ctrl+d", "delete", priority=True),
+    ]
+    heading = "Sessions"
+    keys = "Enter open · ^R rename · ^E export · ^D delete · Esc close"
+
+    def __init__(self, desk: Desk, busy: Callable[[], bool]) -> None:
+        super().__init__(classes="large")
+        self._desk, self._busy = desk, busy
+        self._found: list[Summary] = []
+
+    def body(self) -> Iterable[Widget]:
+        yield LineField(placeholder="Search titles, prompts and replies")
+        yield OptionList(classes="tall")
+
+    def on_mount(self) -> None:
+        self.query_one(OptionList).can_focus = False
+        self._list()
+
+    def on_input_changed(self) -> None:
+        self._list()
+
+    def _list(self) -> None:
+        with explained(self.app):
+            self._found = self._desk.library.summaries(self.query_one(LineField).value)
+        options = self.query_one(OptionList).set_options(map(self._row, self._found))
+        options.highlighted = 0 if self._found else None
+
+    def _row(self, s: Summary) -> Content:
+        mark = "▶ " if s.id == self._desk.session.id else "  "
+        facts = f"{s.when} · {one_line(Path(s.model).name, 24)} · {plural(s.turns, 'turn')}"
+        title = plain(f"{mark}{one_line(s.title or 'An unsent draft', 66)}", "bold")
+        return title + plain(f"\n  {facts} · {plural(s.tokens, 'token')}", "dim")
+
+    def _chosen(self) -> Session | None:
+        index, open_now = self.query_one(OptionList).highlighted, self._desk.session
+        if index is None:
+            return None
+        id_ = self._found[index].id
+        return open_now if id_ == open_now.id else self._desk.library.read(id_)
+
+    def action_move(self, rows: int) -> None:
+        options = self.query_one(OptionList)
+        (options.action_cursor_down if rows > 0 else options.action_cursor_up)()
+
+    def on_input_submitted(self) -> None:
+        self.query_one(OptionList).action_select()
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.dismiss(self._found[event.option_index].id)
+
+    @work
+    async def action_rename(self) -> None:
+        with explained(self.app):
+            session = self._chosen()
+            if session and (title := await ask(self.app, Ask("Rename", "Title", session.title))):
+                session.rename(title)
+                self._list()
+
+    @work
+    async def action_export(self) -> None:
+        with explained(self.app):
+            if not (session := self._chosen()):
+                return
+            question = Ask(
+                "Export", "A file ending in .txt, .md or .json", f"session-{session.id}.md"
+            )
+            if not (name := await ask(self.app, question)):
+                return
+            path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
+            confirm = Question("Export", f"{path} exists already.", "Replace it")
+            if not os.path.lexists(path) or await ask(self.app, confirm):
+                with replacing(path) as partial:
+                    partial.write_text(export(session, format_for(name)), encoding="utf-8")
+                self.notify(one_line(f"Wrote {path}"), markup=False)
+
+    @work
+    async def action_delete(self) -> None:
+        with explained(self.app):
+            if not (session := self._chosen()):
+                return
+            if self._busy() and session is self._desk.session:
+                self.notify("That session is being written. Stop it first.")
+                return
+            message = f"Delete “{session.title}”, with all of its branches? This cannot be undone."
+            if await ask(self.app, Question("Delete", message, "Delete")):
+                self._desk.delete_session(session.id)
+                self._list()

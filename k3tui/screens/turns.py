@@ -1,0 +1,103 @@
+"""The turns of a conversation, from which to retry, edit, branch and move between branches."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from textual.binding import Binding
+from textual.content import Content
+from textual.widget import Widget
+from textual.widgets import OptionList, Static
+
+from k3tui.conversation.session import Session
+from k3tui.conversation.turns import Turn
+from k3tui.screens.dialogs import Dialog, explained, plain
+from k3tui.text import one_line
+from k3tui.widgets.fields import PromptBox
+
+
+class Choice(NamedTuple):
+    action: str
+    turn: Turn
+
+
+class TurnScreen(Dialog[Choice]):
+    BINDINGS = [
+        Binding("r", "choose('retry')"),
+        Binding("e", "choose('edit')"),
+        Binding("b", "choose('branch')"),
+        Binding("a", "choose('alternatives')"),
+        Binding("c", "choose('copy')"),
+        Binding("left", "switch(-1)", priority=True),
+        Binding("right", "switch(1)", priority=True),
+        Binding("f", "forward"),
+    ]
+    heading = "Turns: whatever you do here, the old branch is kept"
+    keys = (
+        "R retry · E edit · B branch after it · A alternatives · C copy\n"
+        "←→ other branches · F forward to the end · Esc close"
+    )
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(classes="large")
+        self._session = session
+
+    def body(self) -> Iterable[Widget]:
+        yield OptionList(classes="tall")
+
+    def on_mount(self) -> None:
+        self._list(len(self._session.path) - 1)
+
+    def _list(self, highlighted: int) -> None:
+        rows = map(self._row, range(1, len(self._session.path) + 1), self._session.path)
+        self.query_one(OptionList).set_options(rows).highlighted = highlighted
+
+    def _row(self, number: int, turn: Turn) -> Content:
+        branch = plain(f"  ← {turn.branch} →", "$text-accent") if turn.branch else ""
+        reply = one_line(turn.answer[:200] or turn.reasoning[:200], 62) or "(no reply yet)"
+        prompt = plain(f"{number:>3} {one_line(turn.prompt[:200], 52)}", "bold")
+        return Content.assemble(prompt, branch, plain(f"\n    {reply}"))
+
+    @property
+    def _index(self) -> int:
+        return self.query_one(OptionList).highlighted or 0
+
+    def action_choose(self, action: str) -> None:
+        self.dismiss(Choice(action, self._session.path[self._index]))
+
+    def on_option_list_option_selected(self) -> None:
+        self.dismiss(None)
+
+    def action_switch(self, step: int) -> None:
+        turn = self._session.path[self._index]
+        self._follow(turn.siblings[(turn.siblings.index(turn.id) + step) % len(turn.siblings)])
+
+    def action_forward(self) -> None:
+        self._follow(self._session.path[-1].id)
+
+    def _follow(self, turn: int) -> None:
+        with explained(self.app):
+            self._session.follow(turn)
+        self._list(self._index)
+
+
+class EditScreen(Dialog[str]):
+    heading = "Edit: this starts a new branch"
+    keys = "Enter send · ^J new line · Esc cancel"
+
+    def __init__(self, text: str, cost: Callable[[str], str]) -> None:
+        super().__init__()
+        self._text, self._cost = text, cost
+
+    def body(self) -> Iterable[Widget]:
+        yield PromptBox()
+        yield Static(id="detail")
+
+    def on_mount(self) -> None:
+        self.query_one(PromptBox).set_text(self._text)
+
+    def on_text_area_changed(self, event: PromptBox.Changed) -> None:
+        self.query_one("#detail", Static).update(plain(self._cost(event.text_area.text)))
+
+    def on_prompt_box_sent(self, event: PromptBox.Sent) -> None:
+        event.stop()
+        self.dismiss(event.text or None)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from k3tui.errors import ModelError
+from k3tui.files import avoid_read_ahead
 from k3tui.units import format_size
 
 LARGEST_HEADER = 32 << 20  # K3's are under 1 MB each
@@ -73,6 +74,7 @@ def _read_json(path: Path) -> tuple[bytes, int]:
         raise DamagedError(path, "is not a file")
     try:
         with path.open("rb") as stream:
+            avoid_read_ahead(stream.fileno())
             length, start = os.fstat(stream.fileno()).st_size, stream.read(32)
             size = int.from_bytes(start[:8], "little")
             for mark, what in _IMPOSTORS.items():

@@ -62,10 +62,10 @@ def optimisers(network: Network) -> list[torch.optim.Optimizer]:
     ]
 
 
-def train(network: Network, rows: Rows, seconds: float) -> None:
+def train(network: Network, rows: Rows, seconds: float, pace: float) -> None:
     """The learning rate follows the clock, so any machine ends on a finished schedule."""
     steppers = optimisers(network)
-    groups = [(group, group["lr"]) for stepper in steppers for group in stepper.param_groups]
+    groups = [(group, pace * group["lr"]) for stepper in steppers for group in stepper.param_groups]
     step, progress, start = 0, 0.0, time.monotonic()
     while progress < 1:
         for group, rate in groups:
@@ -90,6 +90,7 @@ def main() -> None:
     parser.add_argument("books", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--minutes", type=float, default=60)
+    parser.add_argument("--rate", type=float, default=1, help="scales every learning rate")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--weights", type=Path, help="unrounded weights to start from and update")
     args = parser.parse_args()
@@ -106,7 +107,7 @@ def main() -> None:
     for module in network.modules():
         if isinstance(module, Kda | Mla | Mlp | Moe | Mix):
             module.compile(dynamic=False)
-    train(network, rows, 60 * args.minutes)
+    train(network, rows, 60 * args.minutes, args.rate)
     if args.weights:
         torch.save(network.state_dict(), args.weights)
     export(network, args.folder)

@@ -1,0 +1,100 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+# Textual reads these as it is imported.
+for name in ("NO_COLOR", "TEXTUAL_THEME", "K3TUI_KERNELS", "VISUAL"):
+    os.environ.pop(name, None)
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+import pytest  # noqa: E402
+from helpers import DEMO, K3, Outcome, copy_model  # noqa: E402
+
+from k3tui import Model  # noqa: E402
+from k3tui.cli import main  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("K3TUI_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def k3():
+    with Model(K3) as model:
+        yield model
+
+
+@pytest.fixture
+def demo():
+    with Model(DEMO) as model:
+        yield model
+
+
+@pytest.fixture
+def usual(k3):
+    """The run that others must equal."""
+    return Outcome(k3)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A copy of the K3 oracle, to damage."""
+    return copy_model(K3, tmp_path / "model")
+
+
+class Exit(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*args):
+        capsys.readouterr()
+        return Exit(main([str(arg) for arg in args]), *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def result(cli, tmp_path):
+    """The --out of a run that must succeed."""
+
+    def run(*args):
+        ended = cli("run", *args, "--out", tmp_path / "result.json")
+        assert ended.status == 0, ended.err
+        return json.loads((tmp_path / "result.json").read_text())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def faulty(tmp_path_factory):
+    """The environment for a process whose system calls misbehave, as faults.c describes."""
+    library = tmp_path_factory.mktemp("faults") / "faults.so"
+    source = Path(__file__).with_name("faults.c")
+    flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
+    subprocess.run(["cc", *flags, source, "-o", library, "-ldl"], check=True)
+    preload = f"{os.environ.get('LD_PRELOAD', '')} {library}".strip()
+    return lambda fault, amount=0: {"LD_PRELOAD": preload, "FAULT": fault, "AMOUNT": str(amount)}
+
+
+@pytest.fixture(scope="session")
+def real_vocabulary():
+    beside = Path(__file__).parents[2] / "shared/data/kimi-k3"
+    folder = Path(os.environ.get("K3TUI_REAL_VOCABULARY", beside))
+    if not (folder / "tiktoken.model").exists():
+        pytest.skip("K3's vocabulary is not distributed: name its folder in K3TUI_REAL_VOCABULARY")
+    return folder
+
+
+@pytest.fixture
+def rounds():
+    """K3TUI_FUZZ=100 makes each property test a hundred times as long."""
+    return lambda usual: usual * int(os.environ.get("K3TUI_FUZZ", 1))

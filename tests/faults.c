@@ -1,0 +1,71 @@
+/* Preloaded into a test's process, makes the engine's system calls misbehave as $FAULT says:
+ *
+ *   no-direct-open, no-direct-read   the filesystem refuses O_DIRECT with EINVAL
+ *   flaky      reads come up short, are interrupted, or fail once with EIO
+ *   broken     every read after the first $AMOUNT fails with EIO
+ *   slow       each read takes up to $AMOUNT microseconds longer
+ *   no-memory  the engine's mappings after the first $AMOUNT fail
+ *
+ * The engine's reads are those off the main thread. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static int is(const char *fault) { return !strcmp(getenv("FAULT"), fault); }
+static unsigned amount(void) { return (unsigned)atoi(getenv("AMOUNT")); }
+
+static unsigned next(unsigned *count) { return __atomic_add_fetch(count, 1, __ATOMIC_RELAXED); }
+
+static int fail(int error) {
+    errno = error;
+    return -1;
+}
+
+int open64(const char *path, int flags, ...) {
+    va_list rest;
+    va_start(rest, flags);
+    int mode = va_arg(rest, int);
+    va_end(rest);
+    if (flags & O_DIRECT && is("no-direct-open")) return fail(EINVAL);
+    return (int)syscall(SYS_openat, AT_FDCWD, path, flags, mode);
+}
+
+int open(const char *path, int flags, ...) __attribute__((alias("open64")));
+
+ssize_t pread64(int file, void *buffer, size_t bytes, off64_t offset) {
+    static unsigned reads;
+    static __thread int just_failed;
+    if (syscall(SYS_gettid) != getpid() && (size_t)buffer % 512 == 0) {
+        unsigned count = next(&reads), dice = count * 2654435761u >> 12;
+        if (is("no-direct-read") && fcntl(file, F_GETFL) & O_DIRECT) return fail(EINVAL);
+        if (is("broken") && count > amount()) return fail(EIO);
+        if (is("slow")) usleep(dice % amount());
+        if (is("flaky")) {
+            if (dice % 4 == 0) return fail(EINTR);
+            if (dice % 4 == 1 && !just_failed++) return fail(EIO);
+            if (dice % 4 == 2 && bytes > 4096)
+                bytes = 4096;
+            else
+                just_failed = 0;
+        }
+    }
+    return syscall(SYS_pread64, file, buffer, bytes, offset);
+}
+
+ssize_t pread(int, void *, size_t, off_t) __attribute__((alias("pread64")));
+
+void *mmap(void *at, size_t bytes, int access, int flags, int file, off_t offset) {
+    static unsigned mappings;
+    Dl_info caller;
+    if (is("no-memory") && dladdr(__builtin_return_address(0), &caller) &&
+        strstr(caller.dli_fname, "k3tui/engine/_native") && next(&mappings) > amount())
+        return (void *)(long)fail(ENOMEM);
+    return (void *)syscall(SYS_mmap, at, bytes, access, flags, file, offset);
+}

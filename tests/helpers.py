@@ -1,0 +1,110 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from k3tui import Job, Sweep, generate
+from k3tui.engine.archive import DTYPES
+from k3tui.engine.headers import read_header
+from k3tui.models.demo import small_demo
+from k3tui.models.shard_writer import write_shard
+
+DATA = Path(__file__).parent / "data"
+K3, LINEAR = DATA / "oracle/k3", DATA / "oracle/kimi-linear"
+DEMO = small_demo()
+PROMPT = [129, 191, 240, 8, 36, 208, 240, 63, 78, 219, 107, 69]
+IDS = ",".join(map(str, PROMPT))
+K3TUI = [sys.executable, "-m", "k3tui"]
+
+
+def cases(folder):
+    found = json.loads((folder / "expected.json").read_text())["cases"]
+    return [(c["prompt_ids"], c["greedy_ids"], np.load(folder / c["logits"])) for c in found]
+
+
+class Outcome:
+    """A job that has been run, with the logits of every position that it computed."""
+
+    def __init__(self, model, prompt=PROMPT, tokens=6, *, on_event=None, job=None, **options):
+        loop = {key: options.pop(key) for key in ("chunk", "drafts", "stop") if key in options}
+        draft_from = options.pop("draft_from", ())
+        self.job = job or Job(model, prompt, max_tokens=tokens, **{"stop_ids": (), **options})
+        self.job.draft_from = draft_from
+        rows, self.events = [], []
+        self.job.watch = lambda more: rows.extend(more.copy())
+        for event in generate(self.job, **{"drafts": 0, **loop}):
+            self.events.append(event)
+            if on_event:
+                on_event(event)
+        self.logits = np.array(rows)
+        self.bits = self.logits.tobytes()
+        self.ids = self.job.generated_ids
+        self.sweeps = [event for event in self.events if isinstance(event, Sweep)]
+        self.positions = sum(sweep.positions for sweep in self.sweeps)
+
+
+def positions_in(events):
+    """Those that were computed for good: a draft counts once it is accepted."""
+    sweeps = [event for event in events if isinstance(event, Sweep)]
+    return sum(s.tokens if s.drafted else s.positions for s in sweeps)
+
+
+def copy_model(source, target):
+    shutil.copytree(source, target, copy_function=shutil.copyfile)
+    target.chmod(0o755)
+    return target
+
+
+def edit_config(folder, **changes):
+    """A value of ... takes the field out."""
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    for key, value in changes.items():
+        text[key] = value
+        if value is ...:
+            del text[key]
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def arrays_of(shard):
+    data = shard.read_bytes()
+    return {
+        name: np.ndarray(t.shape, DTYPES.get(t.dtype, np.float16), data, t.offset)
+        for name, t in read_header(shard)[0].items()
+    }
+
+
+def rewrite_shards(folder, change):
+    for shard in folder.glob("*.safetensors"):
+        arrays = {name: change(name, array) for name, array in arrays_of(shard).items()}
+        write_shard(shard, {name: array for name, array in arrays.items() if array is not None})
+
+
+def overwrite(folder, suffix, fill):
+    """Fills each tensor whose name ends so with a pattern of bytes, and returns the last's file."""
+    for shard in sorted(folder.glob("*.safetensors")):
+        for name, tensor in read_header(shard)[0].items():
+            if name.endswith(suffix):
+                with shard.open("r+b") as file:
+                    file.seek(tensor.offset)
+                    file.write(fill * (tensor.size // len(fill)))
+                found = shard
+    return found
+
+
+def spawn(*args, env=None, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8", **options}
+    return subprocess.Popen([*K3TUI, *map(str, args)], env={**os.environ, **(env or {})}, **pipes)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+    return found

@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,6 +84,21 @@ def faulty(tmp_path_factory):
     subprocess.run(["cc", *flags, source, "-o", library, "-ldl"], check=True)
     preload = f"{os.environ.get('LD_PRELOAD', '')} {library}".strip()
     return lambda fault, amount=0: {"LD_PRELOAD": preload, "FAULT": fault, "AMOUNT": str(amount)}
+
+
+@pytest.fixture
+def restless(faulty):
+    """Starts k3tui with a slow disk, and saving ten times a second instead of every ten minutes."""
+    program = (
+        "import importlib, sys, k3tui.cli;"
+        "importlib.import_module('k3tui.conversation.generate').SAVE_SECONDS = 0.1;"
+        "sys.exit(k3tui.cli.main())"
+    )
+    env = {**os.environ, **faulty("slow", 1000)}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    return lambda *args: subprocess.Popen(
+        [sys.executable, "-c", program, *map(str, args)], env=env, **quiet
+    )
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""A fault gives a retry with the same bits, or an error that names its place. Never a wrong token."""
+"""A fault gives a retry with the same bits, or an error that names its place."""
 
 import ctypes
 import json

@@ -16,7 +16,7 @@ from k3tui.models.find import DEMO, find_folder
 def main(args: Namespace) -> int:
     settings, options = load_settings(), model_options(args)
     name = args.model and (DEMO if args.model == DEMO else str(find_folder(args.model).absolute()))
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
         raise UsageError("The app needs a terminal. In a script, use `k3tui run`.")
     with closing(
         Desk(replace(settings, mode="chat") if args.chat else settings, **options)

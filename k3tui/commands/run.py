@@ -23,7 +23,7 @@ from k3tui.commands.results import (
 from k3tui.commands.stopping import Stop, stopping
 from k3tui.commands.storing import store_as_session
 from k3tui.conversation.events import Event, Finished, Notice, Prompted, Resting, Sweep, Token
-from k3tui.conversation.generate import SAVE_SECONDS, generate
+from k3tui.conversation.generate import SAVE_SECONDS, check_sweep_limits, generate
 from k3tui.conversation.job import Job
 from k3tui.conversation.pace import Pace
 from k3tui.engine import machine
@@ -45,6 +45,7 @@ def main(args: Namespace) -> int:
                 info.print_presets(model)
             return 0
         request = request_of(args)
+        check_sweep_limits(args.chunk, args.spec)
         _check_paths(args)
         if args.batch:
             return batch.run(args, request, console, stop)

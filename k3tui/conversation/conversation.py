@@ -1,9 +1,8 @@
 """A session together with a model: its replies are generated, stored, and never computed twice."""
 
-import os
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
@@ -131,15 +130,12 @@ class Conversation:
                 break
             self.state = None  # first, so that the budget need not hold both
             try:
-                self.state = self.model.load_state(path)
+                self.state = self._shelf.load(self.model, path)
             except (StateError, BudgetError) as error:
                 yield Notice(f"A saved state is of no use. {str(error).split('. ')[0]}.")
                 continue
             if not self.state.leads_to(ids):
                 self.state = None
-                continue
-            with suppress(OSError):
-                os.utime(path)
         self.state = self.state or self.model.new_state()
 
     def record(self, job: Job, events: Iterable[Event]) -> Iterator[Event]:

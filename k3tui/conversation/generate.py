@@ -37,10 +37,7 @@ def generate(
     `Resting` comes every `rest_every` seconds, and `saved` finds a job's file from an earlier run.
     """
     jobs = [jobs] if isinstance(jobs, Job) else list(jobs)
-    if chunk is not None and chunk < 1:
-        raise UsageError(f"--chunk is {chunk}, but should be 1 or more.")
-    if drafts < 0:
-        raise UsageError(f"--spec is {drafts}, but should be 0 or more.")
+    check_sweep_limits(chunk, drafts)
     given = [id(job.state) for job in jobs if job.state]
     if (
         len({job.model for job in jobs}) > 1
@@ -51,6 +48,13 @@ def generate(
     if unfinished := [job for job in jobs if job.unfinished]:
         loop = _Loop(unfinished, chunk, min(drafts, MOST_DRAFTS), saved)
         yield from loop.run(stop or threading.Event(), rest_every)
+
+
+def check_sweep_limits(chunk: int | None, drafts: int) -> None:
+    if chunk is not None and chunk < 1:
+        raise UsageError(f"--chunk is {chunk}, but should be 1 or more.")
+    if drafts < 0:
+        raise UsageError(f"--spec is {drafts}, but should be 0 or more.")
 
 
 def score(model: Model, prompt: Prompt, alternatives: int = 0) -> Job:

@@ -31,7 +31,7 @@ class JobQueue:
     def __init__(self, jobs: list[Job], saved: Callable[[Job], Path | None]) -> None:
         self._model, self._saved = jobs[0].model, saved
         self._stems: dict[Job, Stem] = {}  # for each waiting job that has one
-        begun = dict.fromkeys(job for job in jobs if job.state or saved(job))
+        begun = dict.fromkeys(job for job in jobs if job.state or job.watch or saved(job))
         self._waiting = list(begun)
         self._arrange([job for job in jobs if job not in begun], None, 0)
         self._heirs = Counter(self._stems.values())

@@ -4,6 +4,7 @@ They only save time: the ids are in the database, and any State can be computed 
 """
 
 import hashlib
+import os
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
@@ -35,6 +36,13 @@ class Shelf:
         for count, _, digest, path in sorted(found, reverse=True):
             if count <= len(ids) and digest == _digest(ids[:count]):
                 yield count, path
+
+    def load(self, model: Model, path: Path) -> State:
+        state = model.load_state(path)
+        self._passing = path if state.suspended else None
+        with suppress(OSError):
+            os.utime(path)  # it is evicted by when it was last used
+        return state
 
     def save(self, model: Model, state: State, *, passing: bool = False) -> None:
         """A `passing` State is deleted once a further one is saved."""

@@ -287,8 +287,19 @@ static TARGET void combine(const matrix *w, batch b) {
     }
 }
 
+static TARGET float spin(int rounds) {
+    const __m256 half = _mm256_set1_ps(0.5f), one = _mm256_set1_ps(1);
+    __m256 sums[SPIN_SUMS / LANES], total = one;
+    UNROLLED for (int i = 0; i < SPIN_SUMS / LANES; i++) sums[i] = _mm256_set1_ps((float)i + 3);
+    for (int round = 0; round < rounds; round++)
+        UNROLLED for (int i = 0; i < SPIN_SUMS / LANES; i++) sums[i] =
+            _mm256_fmadd_ps(sums[i], half, one);
+    UNROLLED for (int i = 0; i < SPIN_SUMS / LANES; i++) total += sums[i];
+    return total[0];
+}
+
 const kernel_set *avx2_kernels(void) {
-    static const kernel_set set = {"avx2", multiply, combine, LOOP_KERNELS};
+    static const kernel_set set = {"avx2", multiply, combine, .spin = spin, LOOP_KERNELS};
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return NULL;
     pthread_once(&once, fill_mxfp4_bytes);

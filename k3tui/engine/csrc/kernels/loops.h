@@ -188,16 +188,8 @@ static TARGET uint64_t read_memory(const uint64_t *words, size_t count) {
     return sum;
 }
 
-static TARGET float spin(int rounds) {
-    float sums[SPIN_SUMS];
-    for (int i = 0; i < SPIN_SUMS; i++) sums[i] = (float)i;
-    for (int round = 0; round < rounds; round++)
-        for (int i = 0; i < SPIN_SUMS; i++) sums[i] = fmaf(sums[i], 0.5f, 1);
-    return dot(sums, sums, SPIN_SUMS);
-}
-
 #define LOOP_KERNELS                                                                               \
     .dot = dot, .add_scaled = add_scaled, .rms = rms, .softmax = softmax, .sigmoid = sigmoid,      \
     .gate = gate, .silu = silu, .situ = situ, .convolve = convolve,                                \
     .bounded_decay = bounded_decay, .softplus_decay = softplus_decay, .delta_rule = delta_rule,    \
-    .read_memory = read_memory, .spin = spin
+    .read_memory = read_memory

@@ -22,7 +22,14 @@ static void combine(const matrix *w, batch b) {
     }
 }
 
-const kernel_set scalar_kernels = {"scalar", multiply, combine, LOOP_KERNELS};
+static float spin(int rounds) {
+    float sums[SPIN_SUMS] = {1};
+    for (int round = 0; round < rounds; round++)
+        for (int i = 0; i < SPIN_SUMS; i++) sums[i] = fmaf(sums[i], 0.5f, 1);
+    return lanes_total(sums);
+}
+
+const kernel_set scalar_kernels = {"scalar", multiply, combine, .spin = spin, LOOP_KERNELS};
 
 const kernel_set *kernels_available(int index) {
     const kernel_set *all[] = {avx2_kernels(), &scalar_kernels};

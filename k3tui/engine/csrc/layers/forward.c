@@ -161,7 +161,8 @@ k3_result k3_sweep(k3_engine *e, k3_run *runs, int run_count, void *workspace, f
     const int first_real_step = MAX(step, 1); /* however often it is paused, a sweep gets on */
     for (begin_reading(e, step, with_head); step <= head_step(shape); step++) {
         ATOMIC_SET(&e->counters.step, step);
-        if (step > first_real_step && ATOMIC_GET(&e->pause)) return (k3_result){.status = K3_PAUSED};
+        if (step > first_real_step && ATOMIC_GET(&e->pause))
+            return (k3_result){.status = K3_PAUSED};
         gather(&s, runs, run_count, step);
         s.scratch = lasting;
         if (!take_step(&s, step, f.x, f.y, logits)) {

@@ -1,0 +1,76 @@
+"""Drives the real app, on the real engine, with Textual's pilot."""
+
+import asyncio
+import threading
+import time
+from dataclasses import replace
+
+from helpers import DEMO
+
+from k3tui.app import K3App
+from k3tui.conversation.desk import Desk
+from k3tui.conversation.settings import load_settings
+from k3tui.engine.engine import Engine
+
+
+def new_app(model=DEMO, **settings):
+    usual = {"max_tokens": 12, "seed": 1}
+    return K3App(Desk(replace(load_settings(), **usual | settings)), str(model))
+
+
+def drive(script, app=None, size=(120, 40)):
+    app = app or new_app()
+
+    async def run():
+        async with app.run_test(size=size, notifications=True) as pilot:
+            await idle(pilot)
+            await script(pilot, app.main)
+
+    try:
+        asyncio.run(run())
+    finally:
+        app.desk.close()
+
+
+async def until(pilot, condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting:\n{on_screen(pilot.app)}"
+        await asyncio.sleep(0.02)
+    await pilot.pause()
+
+
+async def idle(pilot):
+    await pilot.pause()
+    await until(pilot, lambda: not pilot.app.main.busy)
+
+
+async def sees(pilot, words):
+    await until(pilot, lambda: words in on_screen(pilot.app))
+
+
+async def send(pilot, text):
+    pilot.app.main.prompt.set_text(text)
+    await pilot.press("enter")
+    await idle(pilot)
+
+
+def on_screen(app):
+    return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
+
+
+class Gate:
+    """Holds up the engine before a sweep, as a slow disk would, until it is opened or stopped."""
+
+    def __init__(self, monkeypatch, after):
+        self.reached, self.opened, self._left = False, threading.Event(), after
+        real = Engine.sweep
+
+        def sweep(engine, runs, stop, *rest):
+            self._left -= 1
+            self.reached = self._left < 0
+            while self.reached and not stop.is_set() and not self.opened.wait(0.01):
+                pass
+            return (yield from real(engine, runs, stop, *rest))
+
+        monkeypatch.setattr(Engine, "sweep", sweep)

@@ -1,7 +1,9 @@
 """The Textual app: the terminal, its signals and its theme. The work is in `screens`."""
 
 import asyncio
+import os
 import signal
+import threading
 from collections.abc import Iterable
 from functools import partial
 
@@ -41,7 +43,21 @@ class K3App(App[None]):
         self._to_terminal(_SAVE_TITLE + _SET_TITLE.format(self.TITLE))
         if not self.is_headless:
             for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGINT):
-                asyncio.get_running_loop().add_signal_handler(number, self._leave)
+                signal.signal(number, partial(self._on_signal, asyncio.get_running_loop()))
+
+    def _on_signal(self, loop: asyncio.AbstractEventLoop, *_: object) -> None:
+        if not os.isatty(0):
+            threading.Thread(target=self._abandon).start()
+        elif not loop.is_closed():
+            loop.call_soon_threadsafe(self._leave)
+
+    def _abandon(self) -> None:
+        """The terminal has gone, and Textual would wait for ever to write to it."""
+        try:
+            self.main.keep_draft()
+            self.desk.close()
+        finally:
+            os._exit(0)
 
     def _remember_theme(self, theme: Theme) -> None:
         self.desk.change(theme=theme.name)

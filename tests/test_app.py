@@ -68,7 +68,7 @@ def test_escape_keeps_the_text_and_enter_goes_on_from_it(monkeypatch):
 def test_newlines_pastes_history_and_the_cost_of_a_draft():
     async def script(pilot, main):
         await pilot.press("a", "ctrl+j", "b")
-        main.prompt.post_message(events.Paste("\nc\nd"))
+        pilot.app.post_message(events.Paste("\nc\nd"))
         await pilot.pause()
         await pilot.press("enter")
         await idle(pilot)
@@ -120,7 +120,7 @@ def test_a_setting_that_forces_a_recompute_says_so_first():
             await pilot.press("f5")
             pilot.app.screen.query_one("#thinking").value = "off"
             await pilot.press("ctrl+s")
-            await sees(pilot, "must be computed again")
+            await sees(pilot, "A full recompute")
             await pilot.press(answer)
             assert main.desk.setup.thinking == load_settings().thinking == thinking
 

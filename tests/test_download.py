@@ -5,7 +5,7 @@ import threading
 import pytest
 from helpers import DEMO, spawn, wait_until
 from hub import Hub
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_url
 
 from k3tui import Model
 from k3tui.models import download
@@ -34,7 +34,10 @@ def hub(monkeypatch, tmp_path):
     }.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.delenv("HF_TOKEN", raising=False)
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    assert hf_hub_url(server.name, SHARD).startswith(server.url)  # nothing leaves this machine
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "hf/token"))
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 1)
     monkeypatch.setattr("k3tui.models.hub.FIRST_PAUSE_SECONDS", 0.001)

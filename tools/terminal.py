@@ -52,14 +52,14 @@ class Terminal:
         self._parsed = len(self.received)
         return list(self.screen.display)
 
-    def wait(self, condition: Callable[[], object], seconds: float = 120) -> None:
+    def wait(self, condition: Callable[[], object], seconds: float = 40) -> None:
         deadline = time.monotonic() + seconds
         while not condition():
             if time.monotonic() > deadline:
                 raise TimeoutError("\n".join(self.lines))
             self.read(0.02)
 
-    def wait_for(self, words: str, seconds: float = 120) -> None:
+    def wait_for(self, words: str, seconds: float = 40) -> None:
         self.wait(lambda: any(words in line for line in self.lines), seconds)
 
     def finish(self) -> int:

@@ -141,7 +141,7 @@ class Repository:
         headers = {**build_hf_headers(library_name="k3tui"), "Accept-Encoding": "identity"}
         if target.tell():
             headers["Range"] = f"bytes={target.tell()}-"
-        url = hf_hub_url(self.name, file.name, revision=self.commit, endpoint=constants.ENDPOINT)
+        url = hf_hub_url(self.name, file.name, revision=self.commit)
         stall = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with get_session().stream(
             "GET", url, headers=headers, timeout=stall, follow_redirects=True

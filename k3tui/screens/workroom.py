@@ -184,7 +184,8 @@ class Workroom(Screen[None]):
     # ---- Sending ----
 
     def on_prompt_box_sent(self, event: PromptBox.Sent) -> None:
-        self._queued += [event.text] if event.text or not self.busy else []
+        if event.text or not self.busy or (self._loading and not self._queued):
+            self._queued.append(event.text)
         self._send_queued()
 
     def _send_queued(self) -> None:

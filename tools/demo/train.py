@@ -62,10 +62,10 @@ def optimisers(network: Network) -> list[torch.optim.Optimizer]:
     ]
 
 
-def train(network: Network, rows: Rows, seconds: float, pace: float) -> None:
+def train(network: Network, rows: Rows, seconds: float) -> None:
     """The learning rate follows the clock, so any machine ends on a finished schedule."""
     steppers = optimisers(network)
-    groups = [(group, pace * group["lr"]) for stepper in steppers for group in stepper.param_groups]
+    groups = [(group, group["lr"]) for stepper in steppers for group in stepper.param_groups]
     step, progress, start = 0, 0.0, time.monotonic()
     while progress < 1:
         for group, rate in groups:
@@ -90,26 +90,19 @@ def main() -> None:
     parser.add_argument("books", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--minutes", type=float, default=60)
-    parser.add_argument("--rate", type=float, default=1, help="scales every learning rate")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--weights", type=Path, help="unrounded weights to start from and update")
     args = parser.parse_args()
 
-    torch.manual_seed(args.seed)
+    torch.manual_seed(0)
     torch.set_flush_denormal(True)
     torch._dynamo.config.recompile_limit = 32
     args.folder.mkdir(parents=True, exist_ok=True)
     paragraphs, _ = read_books(args.books)
-    rows = Rows(paragraphs, write_vocabulary(paragraphs, args.folder), LENGTH + 1, args.seed)
+    rows = Rows(paragraphs, write_vocabulary(paragraphs, args.folder), LENGTH + 1, seed=0)
     network = Network()
-    if args.weights and args.weights.exists():
-        network.load_state_dict(torch.load(args.weights))
     for module in network.modules():
         if isinstance(module, Kda | Mla | Mlp | Moe | Mix):
             module.compile(dynamic=False)
-    train(network, rows, 60 * args.minutes, args.rate)
-    if args.weights:
-        torch.save(network.state_dict(), args.weights)
+    train(network, rows, 60 * args.minutes)
     export(network, args.folder)
 
 

@@ -280,10 +280,10 @@ def test_a_long_reply_rings_and_sets_the_title(monkeypatch):
 
 def test_the_palette_has_the_commands_and_a_theme_is_remembered():
     async def script(pilot, _):
-        await pilot.press("ctrl+p", *"stairc")
-        await sees(pilot, "Speed against memory")
+        await pilot.press("ctrl+p", *"speed")
+        await sees(pilot, "speed against memory")
         await pilot.press("enter")
-        await sees(pilot, "The staircase")
+        await sees(pilot, "does not fit")
         pilot.app.theme = "nord"
         await until(pilot, lambda: load_settings().theme == "nord")
 

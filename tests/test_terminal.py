@@ -7,10 +7,10 @@ import time
 
 import pytest
 from helpers import DEMO, Outcome
-from terminal import Terminal
 
 from k3tui.conversation.library import Library
 from k3tui.conversation.settings import load_settings, remember
+from tools.terminal import Terminal
 
 PANE = slice(1, 34), slice(0, 84)
 

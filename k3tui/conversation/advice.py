@@ -23,7 +23,7 @@ def advise(model: Model, ladder: list[Rung]) -> str:
             f"More memory would help: {faster[0].preset} needs {format_size(faster[0].ceiling)}."
         )
     if now.disk_bound:
-        said.append("So would a faster drive, or shards spread over several.")
+        said.append("A faster drive helps, as do shards spread over several.")
     if not model.engine.trunk.packed.any():
         said.append("`k3tui pack` takes a quarter off the trunk, on disk and in memory.")
     return " ".join(said)

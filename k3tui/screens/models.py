@@ -12,7 +12,7 @@ from k3tui.widgets.fields import LineField
 
 GETTING_A_MODEL = """\
 For a real model, run these in a shell:
-  k3tui doctor                 what this machine can hold, and how fast
+  k3tui doctor                 what fits here, and how fast
   k3tui download kimi-linear   98 GB: the one to try first
   k3tui download kimi-k3       1.56 TB
   k3tui verify MODEL           checks files that came another way"""

@@ -9,7 +9,7 @@ from textual.widget import Widget
 from k3tui.units import format_size, format_time
 
 PREDICTED, MEASURED = "━", "●"
-_AXIS = 8  # columns
+_AXIS = 9  # columns
 _LABEL_ROWS = 5
 
 

@@ -25,6 +25,7 @@ class Transcript(ScrollView, can_focus=False):
         scrollbar-size-vertical: 1;
         background: $background;
         & > .transcript--typed { color: $text-primary; text-style: bold; }
+        &:nocolor > .transcript--typed { text-style: bold underline; }
         & > .transcript--written { color: $foreground; }
         & > .transcript--reasoning { color: $foreground; text-style: dim italic; }
         & > .transcript--label { color: $text-accent; text-style: bold underline; }

@@ -20,7 +20,8 @@
      : (format) == K3_F32    ? function(K3_F32, __VA_ARGS__)                                       \
                              : function(K3_F16, __VA_ARGS__))
 
-enum { ROWS = 4 }; /* multiplied side by side */
+enum { CACHE_LINE = 64 };
+enum { ROWS = 4, DIRECT_POSITIONS = 3 }; /* multiplied side by side */
 
 /* ---- Weights to vectors ---- */
 
@@ -45,7 +46,7 @@ INLINE __m256i load_twice(const void *at) {
 INLINE bool is_plain(k3_format format) { return format != K3_MXFP4 && format != K3_PACKED; }
 
 /* Eight columns of a plain format. */
-INLINE __m256 widen_8(k3_format format, const uint8_t *row, int col) {
+INLINE __m256 widen_8(k3_format format, const uint8_t *row, size_t col) {
     if (format == K3_F32) return _mm256_loadu_ps((const void *)(row + 4 * col));
     if (format == K3_F16) return _mm256_cvtph_ps(_mm_loadu_si128((const void *)(row + 2 * col)));
     const __m256i to_high_halves =
@@ -102,12 +103,12 @@ INLINE row_group rows_from(const matrix *w, int first) {
     return group;
 }
 
-INLINE void widen_32(k3_format format, const row_group *group, int r, int col, __m256 out[4]) {
+INLINE void widen_32(k3_format format, const row_group *group, int r, size_t col, __m256 out[4]) {
     const uint8_t *row = group->values[r];
     if (format == K3_MXFP4)
-        widen_mxfp4(row + (size_t)col / 2, group->scales[r][(size_t)col / GROUP], out);
+        widen_mxfp4(row + col / 2, group->scales[r][col / GROUP], out);
     else if (format == K3_PACKED)
-        widen_packed(group->codes, group->table, row + (size_t)col / GROUP * BLOCK_BYTES, out);
+        widen_packed(group->codes, group->table, row + col / GROUP * BLOCK_BYTES, out);
     else
         UNROLLED for (int i = 0; i < 4; i++) out[i] = widen_8(format, row, col + 8 * i);
 }
@@ -128,30 +129,34 @@ INLINE void store_totals(const __m256 sums[ROWS], float *y, int rows) {
         for (int r = 0; r < rows; r++) y[r] = totals[r];
 }
 
-/* ---- One or two positions: bound by memory, so weights go straight into the multiply ---- */
+/* ---- A few positions: bound by memory, so weights go straight into the multiply ---- */
+
+INLINE void add_product(k3_format format, __m256 *sum, __m256 weights, const float *x) {
+    *sum = _mm256_fmadd_ps(weights, _mm256_loadu_ps(x), *sum);
+    /* Or else the compiler gathers these after the last row's decoding, and spills its results. */
+    if (!is_plain(format)) __asm__ volatile("" : "+x"(*sum));
+}
 
 INLINE void multiply_directly(k3_format format, const matrix *w, batch b, int count) {
     const size_t lead = ROUND_UP(4096, ROWS * w->stride); /* whole groups of rows ahead */
     for (int first = 0; first < w->rows; first += ROWS) {
         row_group group = rows_from(w, first);
-        __m256 sums[2][ROWS] = {{{0}}};
-        int col = 0;
-        for (; col + 32 <= w->cols; col += 32) {
+        __m256 sums[DIRECT_POSITIONS][ROWS] = {{{0}}};
+        size_t col = 0;
+        for (; col + 32 <= (size_t)w->cols; col += 32) {
             UNROLLED for (int r = 0; r < ROWS; r++) {
                 __builtin_prefetch(group.values[r] + bytes_of(format, col) + lead, 0, 2);
                 __m256 weights[4];
                 widen_32(format, &group, r, col, weights);
-                UNROLLED for (int i = 0; i < 4; i++) UNROLLED for (int p = 0; p < count; p++) {
-                    __m256 x = _mm256_loadu_ps(b.x + p * b.x_stride + col + 8 * i);
-                    sums[p][r] = _mm256_fmadd_ps(weights[i], x, sums[p][r]);
-                }
+                UNROLLED for (int i = 0; i < 4; i++) UNROLLED for (int p = 0; p < count; p++)
+                    add_product(format, &sums[p][r], weights[i],
+                                b.x + p * b.x_stride + col + 8 * i);
             }
         }
-        for (; is_plain(format) && col < w->cols; col += 8) {
-            UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int p = 0; p < count; p++) {
-                __m256 x = _mm256_loadu_ps(b.x + p * b.x_stride + col);
-                sums[p][r] = _mm256_fmadd_ps(widen_8(format, group.values[r], col), x, sums[p][r]);
-            }
+        for (; is_plain(format) && col < (size_t)w->cols; col += 8) {
+            UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int p = 0; p < count; p++)
+                add_product(format, &sums[p][r], widen_8(format, group.values[r], col),
+                            b.x + p * b.x_stride + col);
         }
         UNROLLED for (int p = 0; p < count; p++)
             store_totals(sums[p], b.y + p * b.y_stride + first, w->rows - first);
@@ -168,7 +173,6 @@ INLINE void widen_panel(k3_format format, const matrix *w, int first, int from, 
     int col = 0;
     for (; col + 32 <= cols; col += 32) {
         UNROLLED for (int r = 0; r < ROWS; r++) {
-            __builtin_prefetch(group.values[r] + bytes_of(format, from + col + PANEL_COLS), 0, 2);
             __m256 weights[4];
             widen_32(format, &group, r, from + col, weights);
             UNROLLED for (int i = 0; i < 4; i++) panel[col / 8 + i][r] = weights[i];
@@ -179,12 +183,24 @@ INLINE void widen_panel(k3_format format, const matrix *w, int first, int from, 
             panel[col / 8][r] = widen_8(format, group.values[r], from + col);
 }
 
+/* The weights of a later panel. They are asked for a line at a time between the multiplies: all at
+ * once, they would stall the core until memory answered. */
+typedef struct {
+    const uint8_t *first;
+    size_t stride;
+    int lines; /* in all ROWS rows */
+} errand;
+
 INLINE void add_panel(__m256 (*panel)[ROWS], int cols, const float *x, size_t x_stride, int count,
-                      __m256 (*carried)[ROWS]) {
+                      __m256 (*carried)[ROWS], errand ahead) {
     __m256 sums[POSITIONS][ROWS];
     UNROLLED for (int p = 0; p < count; p++) UNROLLED for (int r = 0; r < ROWS; r++) sums[p][r] =
         carried[p][r];
     for (int step = 0; step < cols / 8; step++) {
+        if (step < ahead.lines)
+            __builtin_prefetch(ahead.first + (unsigned)step % ROWS * ahead.stride +
+                                   (unsigned)step / ROWS * CACHE_LINE,
+                               0, 2);
         __m256 xs[POSITIONS];
         UNROLLED for (int p = 0; p < count; p++) xs[p] =
             _mm256_loadu_ps(x + p * x_stride + 8 * step);
@@ -199,6 +215,14 @@ INLINE void add_panel(__m256 (*panel)[ROWS], int cols, const float *x, size_t x_
         sums[p][r];
 }
 
+/* For the same rows, or past their end for those of the next block. */
+INLINE errand next_panel(const matrix *w, int row, int from) {
+    const bool wraps = from + PANEL_COLS >= w->cols;
+    size_t offset = wraps ? BLOCK_ROWS * w->stride : bytes_of(w->format, from + PANEL_COLS);
+    int lines = ROWS * (int)(bytes_of(w->format, PANEL_COLS) / CACHE_LINE);
+    return (errand){w->values + row * w->stride + offset, w->stride, lines};
+}
+
 /* The lanes are carried unreduced from panel to panel, which keeps the order of summation. */
 static TARGET void multiply_block(const matrix *w, batch b) {
     __m256 panel[PANEL_COLS / 8][ROWS], sums[BLOCK_ROWS / ROWS][BLOCK_POSITIONS][ROWS];
@@ -209,12 +233,15 @@ static TARGET void multiply_block(const matrix *w, batch b) {
         int cols = MIN(PANEL_COLS, w->cols - from);
         for (int g = 0; g < groups; g++) {
             BY_FORMAT(w->format, widen_panel, w, g * ROWS, from, cols, panel);
-            for (int p = 0; p < b.count; p += POSITIONS) {
+            add_panel(panel, cols, b.x + from, b.x_stride, POSITIONS, sums[g],
+                      next_panel(w, g * ROWS, from));
+            for (int p = POSITIONS; p < b.count; p += POSITIONS) {
                 const float *x = b.x + p * b.x_stride + from;
+                const errand none = {0};
                 switch (b.count - p) {
-                case 1: add_panel(panel, cols, x, b.x_stride, 1, &sums[g][p]); break;
-                case 2: add_panel(panel, cols, x, b.x_stride, 2, &sums[g][p]); break;
-                default: add_panel(panel, cols, x, b.x_stride, POSITIONS, &sums[g][p]);
+                case 1: add_panel(panel, cols, x, b.x_stride, 1, &sums[g][p], none); break;
+                case 2: add_panel(panel, cols, x, b.x_stride, 2, &sums[g][p], none); break;
+                default: add_panel(panel, cols, x, b.x_stride, POSITIONS, &sums[g][p], none);
                 }
             }
         }
@@ -231,14 +258,15 @@ static TARGET void multiply(const matrix *w, batch b) {
         BY_FORMAT(w->format, multiply_directly, w, b, 1);
     } else if (b.count == 2) {
         BY_FORMAT(w->format, multiply_directly, w, b, 2);
-    } else {
-        for (int p = 0; p < b.count; p += BLOCK_POSITIONS) {
-            for (int row = 0; row < w->rows; row += BLOCK_ROWS) {
-                matrix block = matrix_rows(*w, row, BLOCK_ROWS);
-                batch part = batch_part(b, p, BLOCK_POSITIONS);
-                part.y += row;
-                multiply_block(&block, part);
-            }
+    } else if (b.count == 3) {
+        BY_FORMAT(w->format, multiply_directly, w, b, 3);
+    } else if (b.count > BLOCK_POSITIONS) {
+        multiply(w, batch_part(b, 0, BLOCK_POSITIONS));
+        multiply(w, batch_part(b, BLOCK_POSITIONS, b.count));
+    } else if (b.count) {
+        for (int row = 0; row < w->rows; row += BLOCK_ROWS) {
+            matrix block = matrix_rows(*w, row, BLOCK_ROWS);
+            multiply_block(&block, (batch){b.x, b.x_stride, b.y + row, b.y_stride, b.count});
         }
     }
 }

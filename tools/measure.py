@@ -1,0 +1,216 @@
+"""Measures k3tui's own targets. docs/performance.md has the results."""
+
+import argparse
+import itertools
+import statistics
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+import psutil
+
+from k3tui import Budget, Job, Model, State, Sweep, Token, generate
+from k3tui.engine import limits, machine
+from k3tui.engine.presets import PRESETS
+from k3tui.engine.state import latent_floats
+from k3tui.units import GB, MB
+from tools.runs import alternate, ids, prompt, run, token_seconds
+
+NOTHING_PINNED = Budget(trunk=0, cache=0)
+
+
+def sweeps_of(*jobs: Job, drafts: int = 0) -> list[Sweep]:
+    return [event for event in generate(jobs, drafts=drafts) if isinstance(event, Sweep)]
+
+
+def decode(model: Model, tokens: int, state: State | None = None) -> list[Sweep]:
+    """Sweeps of one position, after a first that fills whatever is pinned."""
+    return sweeps_of(Job(model, [1], max_tokens=tokens + 1, stop_ids=(), state=state))[1:]
+
+
+def median_seconds(sweeps: list[Sweep]) -> float:
+    return statistics.median(sweep.seconds for sweep in sweeps)
+
+
+def budgets(name: str, _: int) -> None:
+    """Peak RSS under several budgets."""
+    for size in (1, 2, 4, 12):
+        result = run(name, "--ids", ids(16), "--gen", 4, "--memory", size)
+        print(
+            f"  {size} GB: {result['peak_rss_bytes'] / GB:.3f} GB, logits {result['logits_hash'][:8]}"
+        )
+
+
+def long_prompt(name: str, _: int) -> None:
+    """Time and peak RSS of prompts of 200 and 2,000 tokens in 2 GB."""
+    for length in (200, 2000):
+        result = run(name, "--ids", ids(length), "--gen", 0, "--memory", 2)
+        chunks = [sweep["positions"] for sweep in result["sweeps"]]
+        seconds = sum(sweep["seconds"] for sweep in result["sweeps"])
+        print(f"  {chunks}: {seconds:.1f} s, {result['peak_rss_bytes'] / GB:.3f} GB")
+
+
+def streaming(name: str, rounds: int) -> None:
+    """With nothing pinned: GB a second, beside plain direct reads of the same files."""
+    with Model(name, budget=NOTHING_PINNED, pack=False) as model:
+        blocks = limits.blocks_of(model.checkpoint.paths)
+
+        def engine() -> float:
+            sweeps = decode(model, 1)
+            return sum(s.bytes_read for s in sweeps) / sum(s.seconds for s in sweeps) / GB
+
+        found = alternate(
+            {"engine": engine, "plain": lambda: limits.disk_speed(blocks, 3) / GB}, rounds
+        )
+    print(f"  ratio {found['engine'] / found['plain']:.2f}")
+
+
+def context(name: str, rounds: int) -> None:
+    """Seconds a token at positions 64 and 4,096. The longer cache repeats the shorter's rows."""
+    with Model(name) as model:
+        job = Job(model, prompt(64), max_tokens=0, state=(short := model.new_state()))
+        sweeps_of(job)
+        long, used = model.engine.copy_state(short), 64 * latent_floats(model.config)
+        long.reserve(4096)
+        for is_kda, memory in zip(model.config.is_kda, long.memory, strict=True):
+            if not is_kda:
+                memory[: 64 * used].reshape(64, used)[:] = memory[:used]
+        long.ids, long.computed = prompt(4096), 4096
+        trials = {"64": short, "4096": long}
+        found = alternate(
+            {k: lambda s=s: median_seconds(decode(model, 4, s)) for k, s in trials.items()}, rounds
+        )  # type: ignore[misc]
+    print(f"  ratio {found['4096'] / found['64']:.3f}")
+
+
+def speculation(name: str, rounds: int) -> None:
+    """Seconds a token in 2 GB: plain, with drafts, and with drafts from a recorded run."""
+    with Model(name, budget=Budget(2 * GB)) as model:
+        recorded: list[int] = []
+
+        def trial(drafts: int, replay: bool) -> float:
+            job = Job(model, prompt(8), max_tokens=13, stop_ids=())
+            job.draft_from = recorded if replay else ()
+            sweeps = sweeps_of(job, drafts=drafts)[1:]
+            recorded[:] = job.prompt_ids + job.generated_ids
+            return sum(sweep.seconds for sweep in sweeps) / 12
+
+        kinds = {"plain": (0, False), "drafts": (7, False), "recorded": (7, True)}
+        found = alternate({kind: partial(trial, *how) for kind, how in kinds.items()}, rounds)
+    print(
+        f"  ratios {found['plain'] / found['drafts']:.2f}, {found['plain'] / found['recorded']:.2f}"
+    )
+
+
+def acceptance(name: str, rounds: int) -> None:
+    """How many drafts are right in real text, at the laptop preset."""
+    for sampling in (["--greedy"], ["--temperature", 0.6, "--top-p", 0.9]):
+        flags = ("--prompt", "Once upon a time", "--gen", 150, "--preset", "laptop", *sampling)
+        sweeps = [s for seed in range(rounds) for s in run(name, *flags, "--seed", seed)["sweeps"]]
+        drafted, tokens = (sum(sweep[key] for sweep in sweeps) for key in ("drafted", "tokens"))
+        print(
+            f"  {sampling}: {tokens - len(sweeps)} of {drafted}, {tokens / len(sweeps):.2f} a sweep"
+        )
+
+
+def batch(name: str, rounds: int) -> None:
+    """Tokens a second in 2 GB, for 8 jobs of 4 prompt tokens and 8 more: together, and alone."""
+    with Model(name, budget=Budget(2 * GB)) as model:
+
+        def trial(count: int) -> float:
+            jobs = [Job(model, prompt(4, seed), stop_ids=()) for seed in range(count)]
+            start = time.monotonic()
+            sweeps_of(*jobs)
+            return 8 * count / (time.monotonic() - start)
+
+        found = alternate({"together": partial(trial, 8), "alone": partial(trial, 1)}, rounds)
+    print(f"  ratio {found['together'] / found['alone']:.2f}")
+
+
+def forecast(name: str, rounds: int) -> None:
+    """The picker's prediction for each preset just before it is chosen, and what it then takes."""
+    with Model(name) as model:
+        for _ in range(rounds):
+            errors = []
+            for preset in reversed(PRESETS[:3] if model.engine.trunk.size > GB else PRESETS):
+                predicted = model.forecast.predict(model.engine.preview(preset)[0]).seconds
+                model.set_budget(preset)
+                measured = median_seconds(decode(model, 3 if model.engine.trunk.size > GB else 12))
+                errors.append(f"{preset} {measured:.3g} s ({predicted / measured - 1:+.0%})")
+            print(" ", ", ".join(errors), flush=True)
+
+
+def presets(name: str, rounds: int) -> None:
+    """Seconds a token at laptop and at server, with the same text."""
+    texts = set()
+
+    def trial(preset: str) -> float:
+        result = run(
+            name, "--prompt", "Once upon a time", "--gen", 20, "--preset", preset, "--spec", 0
+        )
+        texts.add(result["generated_text"])
+        return token_seconds(result)
+
+    found = alternate({preset: partial(trial, preset) for preset in ("laptop", "server")}, rounds)
+    print(f"  ratio {found['laptop'] / found['server']:.1f}; {len(texts)} distinct text")
+
+
+def threads(name: str, rounds: int) -> None:
+    """Seconds a token in memory with a thread for each core, and with many more."""
+
+    def trial(count: int) -> float:
+        return token_seconds(run(name, "--ids", 1, "--gen", 12, "--threads", count, "--spec", 0))
+
+    cores = machine.usable_cores()
+    alternate({f"{n} threads": partial(trial, n) for n in (cores, 4 * cores, 32 * cores)}, rounds)
+
+
+def stopping(name: str, rounds: int) -> None:
+    """Seconds from a stop to the loop's end, at moments spread through a long prompt."""
+    with Model(name, budget=Budget(2 * GB)) as model:
+        job, delays = Job(model, prompt(400)), []
+        for number in range(3 * rounds):
+            stop, after, start = threading.Event(), 0.5 + 0.37 * number, time.monotonic()
+            threading.Timer(after, stop.set).start()
+            list(generate(job, stop=stop))
+            delays.append(time.monotonic() - start - after)
+    print(f"  median {statistics.median(delays):.3f}, worst {max(delays):.3f}")
+
+
+def soak(name: str, _: int) -> None:
+    """RSS and open files through 10,000 tokens and 200 switches of preset."""
+    with Model(name) as model:
+        cycle = itertools.cycle(PRESETS[:5])
+        job = Job(model, [1], max_tokens=10_000, stop_ids=())
+        tokens = (event for event in generate(job, drafts=0) if isinstance(event, Token))
+        for count, _token in enumerate(tokens, 1):
+            if count % 2000 == 0:
+                beside = machine.rss() - model.engine.ledger.state_bytes(count)
+                print(
+                    f"  {count}: {beside / MB:.1f} MB beside the State, {psutil.Process().num_fds()} files"
+                )
+            if count % 50 == 0:
+                model.set_budget(next(cycle))
+
+
+TRIALS: list[Callable[[str, int], None]] = [
+    *(budgets, long_prompt, streaming, context, speculation, acceptance),
+    *(batch, forecast, presets, threads, stopping, soak),
+]
+
+
+def main() -> None:
+    trials = {trial.__name__: trial for trial in TRIALS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("trials", nargs="+", choices=trials)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    for name in args.trials:
+        print(trials[name].__doc__, flush=True)
+        trials[name](args.model, args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""What the benchmarks share: whole runs of `k3tui run`, and trials that take turns."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+
+def prompt(length: int, seed: int = 0) -> list[int]:
+    """Ids that any of the test models has, and that do not repeat."""
+    return [(7919 * n + 104_729 * seed + 1) % 3833 for n in range(length)]
+
+
+def ids(length: int) -> str:
+    return ",".join(map(str, prompt(length)))
+
+
+def json_of(command: list[object]) -> Any:
+    """Runs a command that takes --out."""
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "out.json")
+        ended = subprocess.run([*map(str, command), "--out", out], capture_output=True, text=True)
+        if ended.returncode:
+            sys.exit(ended.stderr or ended.stdout)
+        return json.loads(out.read_text()) | {"stdout": ended.stdout}
+
+
+def run(model: object, *flags: object) -> Any:
+    return json_of([sys.executable, "-m", "k3tui", "run", model, "--ignore-eos", *flags])
+
+
+def token_seconds(result: Any) -> float:
+    """The median of a run's decoding sweeps."""
+    return float(statistics.median(s["seconds"] / s["tokens"] for s in result["sweeps"][1:]))
+
+
+def alternate(trials: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The median of each trial. They take turns, so that a noisy machine treats them alike."""
+    found: dict[str, list[float]] = {name: [] for name in trials}
+    for _ in range(rounds):
+        for name, trial in trials.items():
+            found[name].append(trial())
+    for name, values in found.items():
+        each = " ".join(f"{value:.4g}" for value in values)
+        print(f"  {name:34}{statistics.median(values):10.4g}   ({each})", flush=True)
+    return {name: statistics.median(values) for name, values in found.items()}

@@ -140,7 +140,9 @@ DAMAGE = {
     "target is gone": dangle,
     "duplicate": lambda path: shutil.copy(path.with_name(SHARD.replace("03-", "02-")), path),
     "claims a header": lambda path: path.write_bytes(b"\xff" * 8 + path.read_bytes()[8:]),
-    "not a JSON object": lambda path: path.write_bytes((9000).to_bytes(8, "little") + b"[" * 9000),
+    "not a list of tensors": lambda path: path.write_bytes(
+        (9000).to_bytes(8, "little") + b"[" * 9000
+    ),
     "overlapping": with_header(lambda k, q: k.update(data_offsets=q["data_offsets"])),
     "disagree": with_header(lambda k, _: k.update(shape=[1 << 40, 1 << 40])),
     "is I16, not BF16": with_header(lambda k, _: k.update(dtype="I16")),

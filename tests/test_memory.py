@@ -4,6 +4,9 @@ import gc
 import itertools
 import json
 import re
+import shutil
+import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -35,6 +38,19 @@ def test_pinned_layers_are_spread_through_the_depth(count):
     assert sorted(spread(94)) == list(range(94))
     pinned = sorted(spread(94)[:count])
     assert max(b - a for a, b in itertools.pairwise([*pinned, 94])) <= 2 * 94 / count
+
+
+def test_shards_on_two_drives_get_a_ring_that_reaches_both(folder, usual, monkeypatch):
+    monkeypatch.setattr("k3tui.engine.plan.RING_TILES", 8)
+    if not Path("/dev/shm").is_dir() or Path("/dev/shm").stat().st_dev == folder.stat().st_dev:
+        pytest.skip("needs /dev/shm as a second drive")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as drive:
+        for shard in sorted(folder.glob("*.safetensors"))[::2]:
+            shard.symlink_to(shutil.move(shard, drive))
+        with Model(folder, budget="ultra") as spread_out, Model(K3, budget="ultra") as together:
+            assert Outcome(spread_out).bits == usual.bits
+            rings = [model.engine.plan.ring_bytes for model in (together, spread_out)]
+            assert rings[0] < together.engine.planner.trunk_bytes / 13 < rings[1]
 
 
 def test_a_small_model_has_a_ladder_of_its_own(k3):

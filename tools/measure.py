@@ -38,7 +38,8 @@ def budgets(name: str, _: int) -> None:
     for size in (1, 2, 4, 12):
         result = run(name, "--ids", ids(16), "--gen", 4, "--memory", size)
         print(
-            f"  {size} GB: {result['peak_rss_bytes'] / GB:.3f} GB, logits {result['logits_hash'][:8]}"
+            f"  {size} GB: {result['peak_rss_bytes'] / GB:.3f} GB, "
+            f"logits {result['logits_hash'][:8]}"
         )
 
 
@@ -77,10 +78,11 @@ def context(name: str, rounds: int) -> None:
             if not is_kda:
                 memory[: 64 * used].reshape(64, used)[:] = memory[:used]
         long.ids, long.computed = prompt(4096), 4096
-        trials = {"64": short, "4096": long}
-        found = alternate(
-            {k: lambda s=s: median_seconds(decode(model, 4, s)) for k, s in trials.items()}, rounds
-        )  # type: ignore[misc]
+
+        def trial(state: State) -> float:
+            return median_seconds(decode(model, 4, state))
+
+        found = alternate({"64": partial(trial, short), "4096": partial(trial, long)}, rounds)
     print(f"  ratio {found['4096'] / found['64']:.3f}")
 
 
@@ -188,7 +190,8 @@ def soak(name: str, _: int) -> None:
             if count % 2000 == 0:
                 beside = machine.rss() - model.engine.ledger.state_bytes(count)
                 print(
-                    f"  {count}: {beside / MB:.1f} MB beside the State, {psutil.Process().num_fds()} files"
+                    f"  {count}: {beside / MB:.1f} MB beside the State, "
+                    f"{psutil.Process().num_fds()} files"
                 )
             if count % 50 == 0:
                 model.set_budget(next(cycle))

@@ -1,5 +1,6 @@
 """`k3tui [MODEL]`: opens the app."""
 
+import gc
 import sys
 from argparse import Namespace
 from contextlib import closing
@@ -30,5 +31,6 @@ def main(args: Namespace) -> int:
             else:
                 desk.notices.append("There is no session to continue, so this is a new one.")
         app = K3App(desk, name or desk.wanted_model() or settings.model)
+        gc.freeze()  # a full collection over all that is loaded by now would stall a keystroke
         app.run()
     return app.return_code or 0

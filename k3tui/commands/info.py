@@ -5,6 +5,7 @@ from argparse import Namespace
 from k3tui.commands.console import Console, print_table
 from k3tui.commands.opening import open_model
 from k3tui.engine.ledger import Extent
+from k3tui.engine.presets import CAPS
 from k3tui.models.demo import ABOUT
 from k3tui.models.find import DEMO
 from k3tui.models.model import Model
@@ -83,3 +84,6 @@ def print_presets(model: Model) -> None:
             )
         )
     print_table(rows)
+    if model.engine.resolve("ultra").total is None:
+        caps = ", ".join(f"{preset} {format_size(cap)}" for preset, cap in CAPS.items())
+        print(f"\nThis model is small, so it has a ladder of its own. The usual one is:\n{caps}")

@@ -114,13 +114,13 @@ class Database:
             return self._connection.execute(statement, values).fetchall()
 
     @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        """Transactions inside it are part of it."""
+    def transaction(self, *, hurried: bool = False) -> Iterator[sqlite3.Connection]:
+        """Transactions inside it are part of it. A `hurried` one never waits for the disk."""
         with self._lock, self._explained():
             if self._connection.in_transaction:
                 yield self._connection
                 return
-            due = time.monotonic() > self._synced + _SYNC_SECONDS
+            due = not hurried and time.monotonic() > self._synced + _SYNC_SECONDS
             self._connection.execute(f"PRAGMA synchronous = {'FULL' if due else 'NORMAL'}")
             self._connection.execute("BEGIN IMMEDIATE")
             with self._connection:

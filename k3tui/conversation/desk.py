@@ -129,6 +129,8 @@ class Desk:
         try:
             model = Model(name, report=report, **options)
         except BudgetError as error:
+            if "budget" in self._model_options:  # asked for just now, not merely remembered
+                raise
             options["budget"] = "auto"
             model = Model(name, report=report, **options)
             self.notices.append(f"Using auto instead. {error}")

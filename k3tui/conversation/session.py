@@ -117,7 +117,8 @@ class Session:
 
     def keep_draft(self, draft: str) -> None:
         if draft != self.draft:
-            self._update(draft=draft.encode(errors="replace").decode())
+            with self._database.transaction(hurried=True):  # the user is typing
+                self._update(draft=draft.encode(errors="replace").decode())
             self.draft = draft
 
     def use_model(self, name: str, fingerprint: str) -> None:

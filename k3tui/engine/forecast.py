@@ -1,6 +1,7 @@
 """Predicts the time of a sweep under any plan, from rates measured on this machine."""
 
 import math
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class Rates:
     latency: float  # seconds for a small read
     memory: float  # bytes of weights multiplied in a second, for one position
     arithmetic: float  # operations a second, for many
+    memory_while_reading: float = 0  # slower, since the readers share the cores; 0 if unknown
 
 
 class Prediction(NamedTuple):
@@ -51,7 +53,7 @@ class Forecast:
         moe_layers = sum(count > 0 for count in checkpoint.expert_counts)
         self.operations = 2 * (weights + moe_layers * self._chosen * self._expert_weights)
         self.token_bytes = sum(self._shelves) + sum(self._chosen * s for _, s in self._experts)
-        self._seen = {"disk": 0, "memory": 0, "arithmetic": 0}
+        self._seen: Counter[str] = Counter()
 
     def _distinct(self, experts: int, positions: int) -> float:
         """The experts of a layer that so many positions choose, if they choose at random."""
@@ -65,13 +67,17 @@ class Forecast:
         experts = (self._distinct(n, positions) * self._multiplied(s) for n, s in self._experts)
         return sum(self._shelves) + sum(experts)
 
-    def compute_seconds(self, positions: int) -> float:
-        loading = self._loaded(positions) / self.rates.memory
+    def _loading_seconds(self, positions: int, reading: bool) -> float:
+        rate = (reading and self.rates.memory_while_reading) or self.rates.memory
+        return self._loaded(positions) / rate
+
+    def _compute_seconds(self, positions: int, reading: bool) -> float:
+        loading = self._loading_seconds(positions, reading)
         return math.hypot(loading, (positions - 1) * self.operations / self.rates.arithmetic)
 
     def predict(self, plan: Plan, positions: int = 1) -> Prediction:
         """Follows the ring through the layers: it fills while pinned weights are multiplied."""
-        disk, compute = self.rates.disk, self.compute_seconds(positions)
+        disk, compute = self.rates.disk, self._compute_seconds(positions, plan.ring_bytes > 0)
         pace = compute / self._loaded(positions)
         ahead = seconds = trunk_bytes = expert_bytes = 0.0
 
@@ -104,33 +110,39 @@ class Forecast:
 
     def observe(self, sweep: Sweep) -> None:
         """Moves the rates towards what a sweep showed."""
-        if sweep.bytes_read > self.token_bytes / 16 and sweep.reading_seconds:
-            self._learn("disk", sweep.bytes_read / sweep.reading_seconds)
         compute = sweep.seconds - sweep.disk_wait_seconds
-        if not sweep.steady or compute <= 0:
+        if not sweep.steady or compute <= 0:  # filling memory takes time of its own
             return
+        reading = sweep.bytes_read > self.token_bytes / 16
+        if reading and sweep.disk_wait_seconds > sweep.seconds / 4:  # or else the disk idled
+            self._learn("disk", sweep.bytes_read / sweep.reading_seconds)
+        elif reading:
+            self.rates.disk = max(self.rates.disk, sweep.bytes_read / sweep.reading_seconds)
         if sweep.positions == 1:
-            self._learn("memory", self._loaded(1) / compute)
+            self._learn("memory_while_reading" if reading else "memory", self._loaded(1) / compute)
+            if not self._seen["memory"]:
+                self.rates.memory = max(self.rates.memory, self.rates.memory_while_reading)
         else:
-            loading = min(self._loaded(sweep.positions) / self.rates.memory, 0.9 * compute)
+            loading = min(self._loading_seconds(sweep.positions, reading), 0.9 * compute)
             extra = math.sqrt(compute**2 - loading**2)
             self._learn("arithmetic", (sweep.positions - 1) * self.operations / extra)
 
     def _learn(self, name: str, rate: float) -> None:
         self._seen[name] += 1
-        weight = max(1 / self._seen[name], _FORGETTING)
-        setattr(self.rates, name, 1 / (weight / rate + (1 - weight) / getattr(self.rates, name)))
+        weight, known = max(1 / self._seen[name], _FORGETTING), getattr(self.rates, name) or rate
+        setattr(self.rates, name, 1 / (weight / rate + (1 - weight) / known))
 
 
 def try_machine(trunk: Trunk, kernels: str, threads: int) -> Rates:
-    """First rates, from trials of about a tenth of a second. Sweeps soon correct them."""
+    """First rates, from trials of about a fifth of a second. Sweeps soon correct them."""
     size = min(trunk.size, _TRIAL_BYTES)
     seconds = 0.03 * size / _TRIAL_BYTES
-    spans = trunk.spans[:: max(len(trunk.spans) // 64, 1)].tolist()
+    spans = trunk.spans[:: max(len(trunk.spans) // 128, 1)].tolist()
     places = [(trunk.paths[file], offset, length) for file, offset, length in spans]
     disk, latency = float(GB), 0.0
     with suppress(OSError):  # the first sweep will say what is wrong
-        disk, latency = limits.disk_speed(places, 0.08) or disk, limits.disk_latency(places[:5])
+        disk = max(limits.disk_speed(places[n::3], 0.05) for n in range(3)) or disk
+        latency = limits.disk_latency(places[:5])
     memory = limits.memory_speed(kernels, threads, size, seconds) or GB
     arithmetic = limits.arithmetic_speed(kernels, threads, seconds / 3) or GB
-    return Rates(disk, latency, 0.8 * memory, 0.6 * arithmetic)
+    return Rates(disk, latency, 0.7 * memory, 0.65 * arithmetic)

@@ -1,11 +1,12 @@
 """The header of a safetensors file, checked. The library gives no offsets, so we parse it."""
 
-import json
 import math
 import os
-from itertools import pairwise
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
 
 from k3tui.errors import ModelError
 from k3tui.files import avoid_read_ahead
@@ -39,31 +40,56 @@ class DamagedError(ModelError):
         self.path, self.reason = path, reason
 
 
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)]
+
+
+class _Entry(msgspec.Struct, gc=False):
+    """The defaults are for `__metadata__`, which stands among the tensors."""
+
+    dtype: str = ""
+    shape: Annotated[tuple[_Count, ...], msgspec.Meta(max_length=8)] = ()
+    data_offsets: tuple[_Count, _Count] = (1, 0)
+
+
+class _Metadata(msgspec.Struct):
+    values: dict[str, Any] | None = msgspec.field(name="__metadata__", default=None)
+
+
 def read_header(path: Path, file: int = 0) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors of the file, each marked as in `file`, and its metadata."""
     text, length = _read_json(path)
     try:
-        entries = json.loads(text)
-        metadata = dict(entries.pop("__metadata__", None) or {})
-    except (ValueError, TypeError, AttributeError, RecursionError):
-        raise DamagedError(path, "has a header that is not a JSON object") from None
+        entries = msgspec.json.decode(text, type=dict[str, _Entry | None])
+        has_metadata = entries.pop("__metadata__", None)
+        metadata = msgspec.json.decode(text, type=_Metadata).values if has_metadata else None
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise DamagedError(path, f"has a header that is not a list of tensors ({error})") from None
 
-    tensors = {}
-    shapes: dict[tuple[int, ...], int] = {}  # few are distinct, so each is checked once
+    tensors, base = {}, 8 + len(text)
     for name, entry in entries.items():
-        try:
-            tensors[name] = _tensor(entry, file, 8 + len(text), shapes)
-        except (ValueError, TypeError, KeyError):
-            reason = f"gives {name[:120]} a dtype, shape and offsets that disagree"
-            raise DamagedError(path, reason) from None
+        start, end = entry.data_offsets if entry else (1, 0)
+        if (
+            not entry
+            or end < start
+            or _size_of(entry.dtype, entry.shape) not in (None, end - start)
+        ):
+            raise DamagedError(path, f"gives {name[:120]} a dtype, shape and offsets that disagree")
+        tensors[name] = Tensor(file, base + start, end - start, entry.dtype, entry.shape)
 
-    in_order = sorted((t.offset, t.offset + t.size, name) for name, t in tensors.items())
-    for (_, end, first), (start, _, second) in pairwise(in_order):
-        if start < end:
-            raise DamagedError(path, f"has {first[:120]} overlapping {second[:120]}")
-    if in_order and in_order[-1][1] > length:
-        raise DamagedError(path, f"is {format_size(in_order[-1][1] - length)} short")
-    return tensors, metadata
+    end, previous = base, ""
+    for tensor, name in sorted(zip(tensors.values(), tensors, strict=True)):
+        if tensor.offset < end:
+            raise DamagedError(path, f"has {previous[:120]} overlapping {name[:120]}")
+        end, previous = tensor.offset + tensor.size, name
+    if end > length:
+        raise DamagedError(path, f"is {format_size(end - length)} short")
+    return tensors, metadata or {}
+
+
+@lru_cache(256)
+def _size_of(dtype: str, shape: tuple[int, ...]) -> int | None:
+    """None for a dtype that no weight of ours has."""
+    return math.prod(shape) * _ITEM_BYTES[dtype] if dtype in _ITEM_BYTES else None
 
 
 def _read_json(path: Path) -> tuple[bytes, int]:
@@ -90,16 +116,3 @@ def _read_json(path: Path) -> tuple[bytes, int]:
             return stream.read(size), length
     except OSError as error:
         raise DamagedError(path, f"cannot be read: {error.strerror}") from None
-
-
-def _tensor(entry: Any, file: int, base: int, counts: dict[tuple[int, ...], int]) -> Tensor:
-    dtype, shape, (start, end) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-    if shape not in counts:
-        if len(shape) > 8 or any(type(n) is not int or not 0 <= n < 1 << 48 for n in shape):
-            raise ValueError
-        counts[shape] = math.prod(shape)
-    if type(start) is not int or type(end) is not int or not 0 <= start <= end < 1 << 60:
-        raise ValueError
-    if dtype in _ITEM_BYTES and counts[shape] * _ITEM_BYTES[dtype] != end - start:
-        raise ValueError
-    return Tensor(file, base + start, end - start, dtype, shape)

@@ -42,6 +42,10 @@ class Planner:
         self._experts = checkpoint.expert_counts
         self._slot = max(expert_slot_bytes(checkpoint), 1)
         self._ring = max(RING_TILES * trunk.tile_bytes, 2 * int(trunk.rooms.max()))
+        # A layer lies on one drive, so the others can work only if the ring reaches their layers.
+        drives = {trunk.paths[file].stat().st_dev for file in set(trunk.spans[:, 0].tolist())}
+        layer = int(np.median([filled[-1] for filled in self._filled]))
+        self._widest_ring = len(drives) * layer if len(drives) > 1 else 0
         self.in_flight = min(max(EXPERT_BYTES_IN_FLIGHT // self._slot, 2), MOST_EXPERTS_IN_FLIGHT)
 
         self.trunk_bytes = int(trunk.rooms.sum())
@@ -56,7 +60,8 @@ class Planner:
         if self.trunk_bytes <= min(room - reserved, allowed):
             ring, tiles = 0, self._pin(self.trunk_bytes)
         else:
-            ring = min(self._ring, self.trunk_bytes)
+            wide = int(min(self._widest_ring, (room - reserved) / 2)) // self._ring * self._ring
+            ring = min(max(self._ring, wide), self.trunk_bytes)
             tiles = self._pin(min(room - reserved - ring, allowed))
         pinned = [int(f[n - 1]) if n else 0 for f, n in zip(self._filled, tiles, strict=True)]
         left = room - ring - sum(pinned)

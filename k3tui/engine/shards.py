@@ -16,14 +16,12 @@ _NUMBERED = re.compile(r"model-(\d+)-of-(\d{1,6})\.safetensors")
 def needed_files(index: Path, config: Config) -> list[str]:
     """The files that the index names for the config's layers and for both ends."""
     weight_map = read_model_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(f, str) for f in weight_map.values()):
+    if not isinstance(weight_map, dict) or not set(map(type, weight_map.values())) <= {str}:
         raise ModelError(f"{index} has no weight_map from tensors to files. Fetch it again.")
     ours = re.compile(re.escape(config.prefix) + r"(?:model\.(?:layers\.(\d{1,9}))?|lm_head)")
-    files = {
-        file
-        for name, file in weight_map.items()
-        if (match := ours.match(name)) and int(match[1] or 0) < config.layers
-    }
+    length = len(f"{config.prefix}model.layers.000000")  # few names differ within it
+    starts = {(name[:length], file) for name, file in weight_map.items()}
+    files = {f for name, f in starts if (m := ours.match(name)) and int(m[1] or 0) < config.layers}
     for file in files:
         if Path(file).is_absolute() or ".." in Path(file).parts or not file.isprintable():
             raise ModelError(f"{index} names {file!r}, which is not in its folder. Fetch it again.")

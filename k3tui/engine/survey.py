@@ -6,7 +6,6 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +30,7 @@ class Survey:
         self.tensors: dict[str, Tensor] = {}  # all but the routed experts
         self.expert_counts: list[int] = []
         self.expert_formats: list[str] = []
-        self._spans: list[tuple[int, ...]] = []
+        self._spans: list[int] = []  # file, offset and size, over and over
 
         for layer in range(config.layers):
             self._claim_layer(layer)
@@ -98,8 +97,9 @@ class Survey:
         parts = layout.expert_tensors(config, mxfp4)
         for expert in range(count):
             prefix = layout.expert_prefix(layer, expert)
-            self._spans += [self._claim(prefix + part, dtypes, shape)[:3] for part, shape in parts]
-            self._spans += [(0, 0, 0)] * (6 - len(parts))
+            for part, shape in parts:
+                self._spans += self._claim(prefix + part, dtypes, shape)[:3]
+            self._spans += [0, 0, 0] * (6 - len(parts))
         return "MXFP4" if mxfp4 else dtype
 
     def _refuse_leftovers(self) -> None:
@@ -114,11 +114,11 @@ class Survey:
         """Covers the config, the headers, and samples of each trunk tensor and of the experts."""
         described = [self._config.arithmetic(), sorted(self.tensors.items()), self.expert_formats]
         digest = hashlib.sha256(json.dumps(described).encode() + self.experts.tobytes())
-        spans: list[Any] = [tensor[:3] for tensor in self.tensors.values()]
+        spans = [list(tensor[:3]) for tensor in self.tensors.values()]
         for file, name in enumerate(self.files):
             experts = self.experts[self.experts[:, 0, 0] == file, 0]
             sampled = experts[:: max(len(experts) // 8, 1)].tolist()
-            places = sorted(span for span in [*map(list, spans), *sampled] if span[0] == file)
+            places = sorted(span for span in spans + sampled if span[0] == file)
             try:
                 with (self._folder / name).open("rb", buffering=0) as shard:
                     avoid_read_ahead(shard.fileno())

@@ -172,7 +172,8 @@ typedef struct {
     float *const *memory; /* for each layer: its KDA state, or its latent cache */
 } k3_run;
 
-/* Writes the wanted rows of logits one after another. The workspace is 64-byte aligned. */
+/* Writes the wanted rows of logits one after another. The workspace is 64-byte aligned.
+ * The calling thread computes too, and is left with a lower priority. */
 k3_result k3_sweep(k3_engine *engine, k3_run *runs, int run_count, void *workspace, float *logits);
 
 /* A finished run's drafts leave no mark on its KDA state. This replays the first `accepted` of

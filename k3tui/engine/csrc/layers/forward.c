@@ -153,6 +153,7 @@ k3_result k3_sweep(k3_engine *e, k3_run *runs, int run_count, void *workspace, f
         step = MIN(step, run->step);
         with_head |= run->logit_rows > 0;
     }
+    thread_give_way();
     arena lasting = {workspace, 0};
     frame f = carve(&lasting, s.size);
     s.places = f.places;

@@ -53,6 +53,7 @@ static void work(thread_pool *pool, int thread) {
 static void *worker(void *argument) {
     thread_pool *pool = argument;
     int thread = ATOMIC_ADD(&pool->enrolled, 1);
+    thread_give_way();
     while (!ATOMIC_GET(&pool->closing)) {
         await(pool, has_work, &pool->job_posted);
         work(pool, thread);

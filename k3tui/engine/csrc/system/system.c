@@ -2,10 +2,11 @@
 
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { HUGE_PAGE = 2 << 20, STACK_BYTES = 1 << 20 };
+enum { HUGE_PAGE = 2 << 20, STACK_BYTES = 1 << 20, NICENESS = 10 };
 
 int64_t clock_ns(void) {
     struct timespec now;
@@ -51,6 +52,12 @@ void pages_trim(uint8_t *pages, size_t keep, size_t bytes) {
     madvise(pages + keep, bytes - keep, MADV_DONTNEED);
 #else
     map(pages + keep, bytes - keep, MAP_FIXED); /* elsewhere that advice is only a hint */
+#endif
+}
+
+void thread_give_way(void) {
+#ifdef __linux__ /* only here is niceness a thread's own */
+    setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, (id_t)getpid()) + NICENESS);
 #endif
 }
 

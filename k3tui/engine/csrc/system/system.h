@@ -31,6 +31,10 @@ void pages_free(uint8_t *pages, size_t bytes);
 /* Returns all but the first `keep` bytes to the system. They stay usable. */
 void pages_trim(uint8_t *pages, size_t keep, size_t bytes);
 
+/* For a thread that computes: lets the process's other threads have its core the moment they wake.
+ * A reader that waits for a core leaves the disk idle, and typing lags likewise. */
+void thread_give_way(void);
+
 /* Starts a thread that leaves every signal to the caller's threads. */
 bool thread_start(pthread_t *thread, void *(*body)(void *), void *argument);
 

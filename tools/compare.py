@@ -1,0 +1,95 @@
+"""Times k3tui against existing binaries of kimi-k3-in-c and llama-bench, in alternating runs."""
+
+import argparse
+import json
+import re
+import statistics
+import subprocess
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from k3tui import Job, Model
+from k3tui.units import GB
+from tools.measure import decode, median_seconds, sweeps_of
+from tools.runs import alternate, ids, json_of, prompt, run
+
+PROMPT = 64
+
+
+class Comparison:
+    """Every trial gives seconds: for a token, or for the prompt. Loading is never counted."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, self.tokens = args, args.tokens
+
+    def ours_in_memory(self, packed: bool) -> float:
+        with Model(self.args.model, pack=packed, threads=self.args.threads) as model:
+            assert model.engine.trunk.packed.any() == packed, "run `k3tui pack` first"
+            sweeps_of(Job(model, prompt(8), max_tokens=0))  # fills memory
+            if self.args.scene == "prompt":
+                return sum(s.seconds for s in sweeps_of(Job(model, prompt(PROMPT), max_tokens=0)))
+            return median_seconds(decode(model, self.tokens))
+
+    def ours_streamed(self) -> float:
+        flags = ("--gen", self.tokens + 1, "--threads", self.args.threads, "--spec", 0)
+        result = run(self.args.model, "--ids", 1, "--memory", self.args.memory, *flags)
+        sweeps = result["sweeps"][-max(self.tokens, 1) :]
+        read = statistics.median(sweep["bytes_read"] for sweep in sweeps) / GB
+        print(f"    k3tui: RSS {result['peak_rss_bytes'] / GB:.2f} GB, {read:.2f} GB a token")
+        return float(statistics.median(sweep["seconds"] for sweep in sweeps))
+
+    def k3(self, binary: str) -> float:
+        args, reading = self.args, self.args.scene == "prompt"
+        job = (
+            ("--ids", ids(PROMPT), "--gen", 1)
+            if reading
+            else ("--ids", 1, "--gen", self.tokens + 1)
+        )
+        threads = ("env", f"OMP_NUM_THREADS={args.threads}")
+        result = json_of(
+            [*threads, binary, args.model, *job, "--incremental", *args.k3_flags.split()]
+        )
+        steps = re.findall(r"^\d+ +\d+ +([\d.]+) ", result["stdout"], re.MULTILINE)
+        print(f"    {binary}:", *re.findall(r"PEAK RSS[^:]*: ([\d.]+ \w+)", result["stdout"]))
+        return statistics.median(map(float, steps[-max(self.tokens, 1) :]))
+
+    def llama(self) -> float:
+        args, reading = self.args, self.args.scene == "prompt"
+        sizes = ("-p", PROMPT, "-n", 0) if reading else ("-p", 0, "-n", self.tokens)
+        command = [args.llama_bench, "-m", args.gguf, "-t", args.threads, *sizes, "-r", 2]
+        out = subprocess.check_output([*map(str, command), "--no-warmup", "-o", "json"])
+        seconds = json.loads(out)[0]["samples_ns"][-1] / 1e9  # the first repetition warms it up
+        return float(seconds if reading else seconds / self.tokens)
+
+    def trials(self) -> dict[str, Callable[[], float]]:
+        trials: dict[str, Callable[[], float]] = {"k3tui": partial(self.ours_in_memory, False)}
+        if self.args.scene == "streamed":
+            trials["k3tui"] = self.ours_streamed
+        elif self.args.packed:
+            trials["k3tui, packed"] = partial(self.ours_in_memory, True)
+        trials |= {binary: partial(self.k3, binary) for binary in self.args.k3}
+        return trials | ({"llama.cpp": self.llama} if self.args.llama_bench else {})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("scene", choices=["decode", "prompt", "streamed"])
+    parser.add_argument("--k3", action="append", default=[], metavar="BINARY")
+    parser.add_argument("--k3-flags", default="--cache-gb 4", help="its budget, and its --trunk")
+    parser.add_argument("--llama-bench", metavar="BINARY")
+    parser.add_argument("--gguf", help="the same model, converted for llama.cpp")
+    parser.add_argument("--packed", action="store_true", help="also time k3tui's pack in memory")
+    parser.add_argument("--memory", default="2.9", help="k3tui's budget when streaming")
+    for flag, default in (("--threads", 2), ("--tokens", 6), ("--rounds", 3)):
+        parser.add_argument(flag, type=int, default=default)
+    args = parser.parse_args()
+    found = alternate(Comparison(args).trials(), args.rounds)
+    for ours in (name for name in found if name.startswith("k3tui")):
+        for peer in (name for name in found if not name.startswith("k3tui")):
+            print(f"{ours} is {found[peer] / found[ours]:.2f} times as fast as {peer}")
+
+
+if __name__ == "__main__":
+    main()

@@ -228,6 +228,10 @@ LONG_RUN = ("run", K3, "--ids", IDS, "--gen", 120, "--preset", "ultra", *SEEDED)
     "how", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, "--max-time"], ids=str
 )
 def test_an_interrupted_run_keeps_its_work_and_can_be_finished(how, result, faulty, tmp_path):
+    if (
+        signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    ):  # under nohup, the run would ignore it too
+        signal.signal(signal.SIGHUP, lambda *_: None)
     timed = ("--max-time", "2s") if how == "--max-time" else ()
     process = spawn(
         *LONG_RUN, *timed, "--out", "out", "--save-state", "state", env=faulty("slow", 2000)

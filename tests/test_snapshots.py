@@ -64,6 +64,7 @@ async def writing(pilot, monkeypatch):
     gate = Gate(monkeypatch, after=8)
     await pilot.press(*"Once", "enter")
     await until(pilot, lambda: gate.reached)
+    pilot.app.main.tick()  # the disk's figures now come from all the sweeps so far
     progress = Progress(1, 5, 0.4, 0.1)
     monkeypatch.setattr(Engine, "_progress", lambda _: progress)
     pilot.app.desk.pace.observe(progress)

@@ -233,9 +233,11 @@ static TARGET void multiply_block(const matrix *w, batch b) {
         int cols = MIN(PANEL_COLS, w->cols - from);
         for (int g = 0; g < groups; g++) {
             BY_FORMAT(w->format, widen_panel, w, g * ROWS, from, cols, panel);
-            add_panel(panel, cols, b.x + from, b.x_stride, POSITIONS, sums[g],
-                      next_panel(w, g * ROWS, from));
-            for (int p = POSITIONS; p < b.count; p += POSITIONS) {
+            int p = b.count < POSITIONS ? 0 : POSITIONS;
+            if (p)
+                add_panel(panel, cols, b.x + from, b.x_stride, POSITIONS, sums[g],
+                          next_panel(w, g * ROWS, from));
+            for (; p < b.count; p += POSITIONS) {
                 const float *x = b.x + p * b.x_stride + from;
                 const errand none = {0};
                 switch (b.count - p) {
@@ -260,13 +262,14 @@ static TARGET void multiply(const matrix *w, batch b) {
         BY_FORMAT(w->format, multiply_directly, w, b, 2);
     } else if (b.count == 3) {
         BY_FORMAT(w->format, multiply_directly, w, b, 3);
-    } else if (b.count > BLOCK_POSITIONS) {
-        multiply(w, batch_part(b, 0, BLOCK_POSITIONS));
-        multiply(w, batch_part(b, BLOCK_POSITIONS, b.count));
-    } else if (b.count) {
+    } else {
         for (int row = 0; row < w->rows; row += BLOCK_ROWS) {
             matrix block = matrix_rows(*w, row, BLOCK_ROWS);
-            multiply_block(&block, (batch){b.x, b.x_stride, b.y + row, b.y_stride, b.count});
+            for (int p = 0; p < b.count; p += BLOCK_POSITIONS) {
+                batch part = batch_part(b, p, BLOCK_POSITIONS);
+                part.y += row;
+                multiply_block(&block, part);
+            }
         }
     }
 }

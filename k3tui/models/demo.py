@@ -25,7 +25,7 @@ from k3tui.models.shard_writer import Noise, write_shard
 from k3tui.units import MB, format_size
 
 ABOUT = (
-    "The demo is not Kimi K3. It is a 5-million-weight network of the same architecture, trained "
+    "The demo is not Kimi K3. It is a 7-million-weight network of the same architecture, trained "
     "on fairy tales and padded with weights that add zero, so that memory makes a difference."
 )
 WIDENED_BYTES = 400 * MB

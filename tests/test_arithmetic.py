@@ -1,5 +1,6 @@
 """The engine against the oracle, and against a reference for shapes that the oracle lacks."""
 
+import itertools
 import random
 
 import numpy as np
@@ -8,6 +9,7 @@ from helpers import K3, LINEAR, PROMPT, Outcome, cases, edit_config, rewrite_sha
 from reference import Reference
 
 from k3tui import Model
+from k3tui.engine.native import kernel_sets
 from k3tui.models.packing import pack
 from k3tui.models.synthetic import synthesise
 
@@ -104,7 +106,8 @@ def test_other_shapes(seed, tmp_path):
         run = Outcome(model, prompt, 3)
         pack(model.checkpoint, tmp_path / "pack", lambda *_: None)
     assert error(run.logits, Reference(folder).logits(prompt + run.ids[:-1])) < TOLERANCE
-    for kernels, chunk in (("scalar", 5), (None, 2), (None, 5), (None, 7), (None, None)):
+    fast = itertools.product(kernel_sets()[:-1], (2, 5, 7, 11, None))
+    for kernels, chunk in (("scalar", 5), *fast):
         with Model(folder, kernels=kernels, pack=tmp_path / "pack") as model:
             assert Outcome(model, prompt, 3, chunk=chunk).bits == run.bits
 
@@ -124,9 +127,11 @@ def widened(array):
 def test_f16_and_f32_tensors(dtype, tmp_path):
     folder = synthesise(tmp_path / "model", random_shape(1)[0], mxfp4=False)
     rewrite_shards(folder, lambda _, a: (widened(a) if a.dtype == np.uint16 else a).astype(dtype))
-    with Model(folder) as model, Model(folder, kernels="scalar") as scalar:
+    with Model(folder, kernels="scalar") as model:
         run = Outcome(model, tokens=2)
-        assert run.bits == Outcome(scalar, tokens=2).bits
+    for kernels in kernel_sets()[:-1]:
+        with Model(folder, kernels=kernels) as model:
+            assert Outcome(model, tokens=2).bits == run.bits
     assert error(run.logits, Reference(folder).logits(PROMPT + run.ids[:1])) < TOLERANCE
 
 

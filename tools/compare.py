@@ -11,7 +11,7 @@ from pathlib import Path
 
 from k3tui import Job, Model
 from k3tui.units import GB
-from tools.measure import decode, median_seconds, sweeps_of
+from tools.measure import decode, sweeps_of
 from tools.runs import alternate, ids, json_of, prompt, run
 
 PROMPT = 64
@@ -26,10 +26,14 @@ class Comparison:
     def ours_in_memory(self, packed: bool) -> float:
         with Model(self.args.model, pack=packed, threads=self.args.threads) as model:
             assert model.engine.trunk.packed.any() == packed, "run `k3tui pack` first"
-            sweeps_of(Job(model, prompt(8), max_tokens=0))  # fills memory
-            if self.args.scene == "prompt":
+
+            def trial() -> float:
+                if self.args.scene == "decode":
+                    return statistics.fmean(sweep.seconds for sweep in decode(model, self.tokens))
                 return sum(s.seconds for s in sweeps_of(Job(model, prompt(PROMPT), max_tokens=0)))
-            return median_seconds(decode(model, self.tokens))
+
+            trial()  # fills memory, as llama-bench's first repetition does
+            return trial()
 
     def ours_streamed(self) -> float:
         flags = ("--gen", self.tokens + 1, "--threads", self.args.threads, "--spec", 0)

@@ -7,6 +7,9 @@
 
 #include <stddef.h>
 
+/* For the files that define TARGET, the instructions that their functions may use. */
+#define INLINE static inline __attribute__((always_inline)) TARGET
+
 /* A dot product keeps this many running sums. Column c is added to lane c % LANES with one fused
  * multiply-add, in ascending order, and lanes_total() joins them. */
 enum { LANES = 8 };
@@ -98,5 +101,6 @@ extern const kernel_set scalar_kernels;
 
 /* NULL where the processor lacks the instructions. */
 const kernel_set *avx2_kernels(void);
+const kernel_set *avx512_kernels(void);
 
 #endif

@@ -6,8 +6,6 @@
 #include <math.h>
 #include <string.h>
 
-#define INLINE static inline __attribute__((always_inline)) TARGET
-
 /* ---- Our own exp, tanh and log1p: the C library's differ from system to system ---- */
 
 /* Writes e^x as power * (1 + the result), where power is a power of two. x is in [-87, 88]. */

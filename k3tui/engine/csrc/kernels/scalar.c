@@ -32,7 +32,7 @@ static float spin(int rounds) {
 const kernel_set scalar_kernels = {"scalar", multiply, combine, .spin = spin, LOOP_KERNELS};
 
 const kernel_set *kernels_available(int index) {
-    const kernel_set *all[] = {avx2_kernels(), &scalar_kernels};
+    const kernel_set *all[] = {avx512_kernels(), avx2_kernels(), &scalar_kernels};
     for (size_t i = 0; i < sizeof all / sizeof *all; i++)
         if (all[i] && index-- == 0) return all[i];
     return NULL;

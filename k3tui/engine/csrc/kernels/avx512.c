@@ -1,0 +1,124 @@
+/* The matrix product for x86 processors with AVX-512; their other kernels are AVX2's. A vector
+ * holds the lanes of two rows, so each row is summed in the same order as everywhere else. */
+#include "kernels/kernels.h"
+
+#ifdef __x86_64__
+
+#define TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq")))
+#include "kernels/x86.h"
+
+typedef __m512 vector;
+enum { STACKED = 2, VECTORS = 4, POSITIONS = 6, DIRECT_POSITIONS = 4 };
+enum { FIRST_ROW = 0x00ff, SECOND_ROW = 0xff00 }; /* masks of lanes */
+
+INLINE __m512i load_four_times(const void *at) {
+    return _mm512_broadcast_i32x4(_mm_loadu_si128(at));
+}
+
+INLINE vector fused(vector a, vector b, vector sum) { return _mm512_fmadd_ps(a, b, sum); }
+INLINE vector load_lanes(const float *x) { return _mm512_broadcast_f32x8(_mm256_loadu_ps(x)); }
+INLINE vector load_table(const uint8_t *table) { return (vector)load_four_times(table); }
+
+INLINE vector stacked(__m256 first, __m256 second) {
+    return _mm512_insertf32x8(_mm512_castps256_ps512(first), second, 1);
+}
+
+INLINE void store_totals(const vector sums[VECTORS], float *y, int rows) {
+    UNROLLED for (int v = 0; v < VECTORS; v += 2)
+        store_four(_mm512_castps512_ps256(sums[v]), _mm512_extractf32x8_ps(sums[v], 1),
+                   _mm512_castps512_ps256(sums[v + 1]), _mm512_extractf32x8_ps(sums[v + 1], 1),
+                   y + STACKED * v, rows - STACKED * v);
+}
+
+/* ---- Weights to vectors ---- */
+
+static vector mxfp4_values[256]; /* by scale, then by code */
+
+/* Each row's next 16 bytes, twice. */
+INLINE __m512i load_nibbles(const cursor *rows) {
+    return _mm512_mask_broadcast_i32x4(load_four_times(rows[0].values), SECOND_ROW,
+                                       _mm_loadu_si128((const void *)rows[1].values));
+}
+
+INLINE void widen_bf16(const cursor *rows, vector out[4]) {
+    const __v16si columns = {0, 1, 2, 3, 4, 5, 6, 7, 32, 33, 34, 35, 36, 37, 38, 39};
+    __m512i first = _mm512_loadu_si512(rows[0].values), second = _mm512_loadu_si512(rows[1].values);
+    UNROLLED for (int i = 0; i < 4; i++) out[i] = (vector)_mm512_maskz_permutex2var_epi16(
+        0xaaaaaaaa, first, (__m512i)((columns + 8 * i) << 16), second);
+}
+
+/* A lane gathers the codes of its four columns, one to a byte, and looks each up in turn. */
+INLINE void widen_mxfp4(const cursor *rows, vector out[4]) {
+    const __v16si lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const __v16si bytes = 0x0c080400 + lane % 8 / 2 * 0x01010101, row = lane / 8 * 0x10101010;
+    __v16su pairs = (__v16su)_mm512_shuffle_epi8(load_nibbles(rows), (__m512i)bytes);
+    __v16su codes = (pairs >> (__v16su)(lane % 2 * 4) & 0x0f0f0f0f) | (__v16su)row;
+    UNROLLED for (int i = 0; i < 4; i++) out[i] = _mm512_permutex2var_ps(
+        mxfp4_values[*rows[0].scales], (__m512i)(codes >> 8 * i), mxfp4_values[*rows[1].scales]);
+}
+
+INLINE void widen_packed(const codebook *codes, __m512i table, const cursor *rows, vector out[4]) {
+    __m512i nibbles =
+        _mm512_srlv_epi64(load_nibbles(rows), _mm512_setr_epi64(0, 0, 4, 4, 0, 0, 4, 4));
+    __m512i high = _mm512_shuffle_epi8(table, _mm512_and_si512(nibbles, _mm512_set1_epi8(15)));
+    UNROLLED for (int r = 0; r < STACKED; r++) {
+        const void *escape = escape_of(codes, rows[r].values);
+        if (escape)
+            high = _mm512_mask_broadcast_i32x8(high, r ? SECOND_ROW : FIRST_ROW,
+                                               _mm256_loadu_si256(escape));
+    }
+    __m512i low = (__m512i)stacked(_mm256_loadu_ps((const void *)(rows[0].values + CODE_BYTES)),
+                                   _mm256_loadu_ps((const void *)(rows[1].values + CODE_BYTES)));
+    __m512i pairs[2] = {_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high)};
+    UNROLLED for (int i = 0; i < 2; i++) {
+        out[2 * i] = (vector)((__v16su)pairs[i] << 16);
+        out[2 * i + 1] = (vector)((__v16su)pairs[i] & 0xffff0000);
+    }
+}
+
+INLINE vector widen_past(k3_format format, const cursor *rows, size_t cols) {
+    return stacked(widen_plain(format, rows[0].values + bytes_of(format, cols)),
+                   widen_plain(format, rows[1].values + bytes_of(format, cols)));
+}
+
+INLINE vector widen_8(k3_format format, const cursor *rows) { return widen_past(format, rows, 0); }
+
+INLINE void widen_32(k3_format format, const cursor *rows, const codebook *codes, vector table,
+                     vector out[4]) {
+    if (format == K3_MXFP4)
+        widen_mxfp4(rows, out);
+    else if (format == K3_PACKED)
+        widen_packed(codes, (__m512i)table, rows, out);
+    else if (format == K3_BF16)
+        widen_bf16(rows, out);
+    else
+        UNROLLED for (int i = 0; i < 4; i++) out[i] = widen_past(format, rows, 8 * i);
+}
+
+#include "kernels/products.h"
+
+static kernel_set set;
+
+static void prepare(void) {
+    for (int scale = 0; scale < 256; scale++)
+        for (int code = 0; code < 16; code++) mxfp4_values[scale][code] = mxfp4_value(code, scale);
+    set = *avx2_kernels();
+    set.name = "avx512";
+    set.multiply = multiply;
+    set.spin = spin;
+}
+
+const kernel_set *avx512_kernels(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (!avx2_kernels() || !__builtin_cpu_supports("avx512bw") ||
+        !__builtin_cpu_supports("avx512dq"))
+        return NULL;
+    pthread_once(&once, prepare);
+    return &set;
+}
+
+#else
+
+const kernel_set *avx512_kernels(void) { return NULL; }
+
+#endif

@@ -1,0 +1,52 @@
+/* What the AVX2 and AVX-512 kernels have in common. Each defines TARGET first. */
+#include "kernels/packed.h"
+#include "system/system.h"
+
+#include <immintrin.h>
+
+#define UNROLLED _Pragma("GCC unroll 16")
+
+/* Calls an inlined function with the format as a constant, so each format gets its own loop. */
+#define BY_FORMAT(format, function, ...)                                                           \
+    ((format) == K3_BF16     ? function(K3_BF16, __VA_ARGS__)                                      \
+     : (format) == K3_MXFP4  ? function(K3_MXFP4, __VA_ARGS__)                                     \
+     : (format) == K3_PACKED ? function(K3_PACKED, __VA_ARGS__)                                    \
+     : (format) == K3_F32    ? function(K3_F32, __VA_ARGS__)                                       \
+                             : function(K3_F16, __VA_ARGS__))
+
+/* Where a row's weights are, from some column on. */
+typedef struct {
+    const uint8_t *values, *scales;
+} cursor;
+
+INLINE __m256i load_twice(const void *at) {
+    return _mm256_broadcastsi128_si256(_mm_loadu_si128(at));
+}
+
+/* The others come in groups of 32 columns. */
+INLINE bool is_plain(k3_format format) { return format != K3_MXFP4 && format != K3_PACKED; }
+
+INLINE size_t bytes_of(k3_format format, size_t cols) {
+    if (format == K3_PACKED) return cols / GROUP * BLOCK_BYTES;
+    return format == K3_MXFP4 ? cols / 2 : format == K3_F32 ? cols * 4 : cols * 2;
+}
+
+/* Eight weights of a plain format. */
+INLINE __m256 widen_plain(k3_format format, const void *values) {
+    if (format == K3_F32) return _mm256_loadu_ps(values);
+    if (format == K3_F16) return _mm256_cvtph_ps(_mm_loadu_si128(values));
+    const __m256i to_high_halves =
+        _mm256_setr_epi32(0x01008080, 0x03028080, 0x05048080, 0x07068080, 0x09088080, 0x0b0a8080,
+                          0x0d0c8080, 0x0f0e8080);
+    return _mm256_castsi256_ps(_mm256_shuffle_epi8(load_twice(values), to_high_halves));
+}
+
+/* lanes_total() of four sums at once. Only the first `rows` are stored. */
+INLINE void store_four(__m256 a, __m256 b, __m256 c, __m256 d, float *y, int rows) {
+    __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+    __m128 totals = _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1));
+    if (rows >= 4)
+        _mm_storeu_ps(y, totals);
+    else
+        for (int r = 0; r < rows; r++) y[r] = totals[r];
+}

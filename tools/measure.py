@@ -5,6 +5,7 @@ import itertools
 import statistics
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -90,19 +91,20 @@ def speculation(name: str, rounds: int) -> None:
     """Seconds a token in 2 GB: plain, with drafts, and with drafts from a recorded run."""
     with Model(name, budget=Budget(2 * GB)) as model:
         recorded: list[int] = []
+        drafted: Counter[tuple[int, bool]] = Counter()
 
         def trial(drafts: int, replay: bool) -> float:
             job = Job(model, prompt(8), max_tokens=13, stop_ids=())
             job.draft_from = recorded if replay else ()
             sweeps = sweeps_of(job, drafts=drafts)[1:]
+            drafted[drafts, replay] += sum(sweep.drafted for sweep in sweeps)
             recorded[:] = job.prompt_ids + job.generated_ids
             return sum(sweep.seconds for sweep in sweeps) / 12
 
         kinds = {"plain": (0, False), "drafts": (7, False), "recorded": (7, True)}
         found = alternate({kind: partial(trial, *how) for kind, how in kinds.items()}, rounds)
-    print(
-        f"  ratios {found['plain'] / found['drafts']:.2f}, {found['plain'] / found['recorded']:.2f}"
-    )
+    for kind in ("drafts", "recorded"):
+        print(f"  {kind}: ratio {found['plain'] / found[kind]:.2f}, {drafted[kinds[kind]]} drafted")
 
 
 def acceptance(name: str, rounds: int) -> None:
@@ -138,6 +140,7 @@ def forecast(name: str, rounds: int) -> None:
             for preset in reversed(PRESETS[:3] if model.engine.trunk.size > GB else PRESETS):
                 predicted = model.forecast.predict(model.engine.preview(preset)[0]).seconds
                 model.set_budget(preset)
+                sweeps_of(Job(model, prompt(32), max_tokens=0))  # fills any cache of experts
                 measured = median_seconds(decode(model, 3 if model.engine.trunk.size > GB else 12))
                 errors.append(f"{preset} {measured:.3g} s ({predicted / measured - 1:+.0%})")
             print(" ", ", ".join(errors), flush=True)
@@ -162,7 +165,7 @@ def threads(name: str, rounds: int) -> None:
     """Seconds a token in memory with a thread for each core, and with many more."""
 
     def trial(count: int) -> float:
-        return token_seconds(run(name, "--ids", 1, "--gen", 12, "--threads", count, "--spec", 0))
+        return token_seconds(run(name, "--ids", ids(32), "--threads", count, "--spec", 0))
 
     cores = machine.usable_cores()
     alternate({f"{n} threads": partial(trial, n) for n in (cores, 4 * cores, 32 * cores)}, rounds)

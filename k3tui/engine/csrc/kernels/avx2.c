@@ -36,7 +36,7 @@ static void fill_mxfp4_bytes(void) {
 /* 32 columns from their BF16 bytes, which lie so that these steps leave the columns in order. */
 INLINE void join_bytes(__m256i low, __m256i high, __m256 out[4]) {
     __m256i pairs[2] = {_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)};
-    UNROLLED for (int i = 0; i < 2; i++) {
+    UNROLL (i, 2) {
         out[2 * i] = _mm256_castsi256_ps(_mm256_slli_epi32(pairs[i], 16));
         out[2 * i + 1] = _mm256_castsi256_ps(_mm256_and_si256(pairs[i], _mm256_set1_epi32(-65536)));
     }
@@ -73,8 +73,7 @@ INLINE void widen_32(k3_format format, const cursor *row, const codebook *codes,
     else if (format == K3_PACKED)
         widen_packed(codes, (__m256i)table, row->values, out);
     else
-        UNROLLED for (int i = 0; i < 4; i++) out[i] =
-            widen_plain(format, row->values + bytes_of(format, 8 * i));
+        UNROLL (i, 4) out[i] = widen_plain(format, row->values + bytes_of(format, 8 * i));
 }
 
 #include "kernels/products.h"
@@ -86,20 +85,19 @@ enum { STRIP_ROWS = 64, OUTPUTS = 6 };
 INLINE void combine_strip(k3_format format, const matrix *w, batch b, int count) {
     for (int col = 0; col < w->cols; col += 16) {
         __m256 sums[OUTPUTS][2];
-        UNROLLED for (int p = 0; p < count; p++) UNROLLED for (int i = 0; i < 2; i++) sums[p][i] =
-            _mm256_loadu_ps(b.y + p * b.y_stride + col + 8 * i);
+        UNROLL (p, count)
+            UNROLL (i, 2) sums[p][i] = _mm256_loadu_ps(b.y + p * b.y_stride + col + 8 * i);
         for (int row = 0; row < w->rows; row++) {
             const uint8_t *values = w->values + row * w->stride + bytes_of(format, col);
             __m256 weights[2] = {widen_plain(format, values),
                                  widen_plain(format, values + bytes_of(format, 8))};
-            UNROLLED for (int p = 0; p < count; p++) {
+            UNROLL (p, count) {
                 __m256 x = _mm256_set1_ps(b.x[p * b.x_stride + row]);
-                UNROLLED for (int i = 0; i < 2; i++) sums[p][i] =
-                    _mm256_fmadd_ps(weights[i], x, sums[p][i]);
+                UNROLL (i, 2) sums[p][i] = _mm256_fmadd_ps(weights[i], x, sums[p][i]);
             }
         }
-        UNROLLED for (int p = 0; p < count; p++) UNROLLED for (int i = 0; i < 2; i++)
-            _mm256_storeu_ps(b.y + p * b.y_stride + col + 8 * i, sums[p][i]);
+        UNROLL (p, count)
+            UNROLL (i, 2) _mm256_storeu_ps(b.y + p * b.y_stride + col + 8 * i, sums[p][i]);
     }
 }
 

@@ -24,10 +24,12 @@ INLINE vector stacked(__m256 first, __m256 second) {
 }
 
 INLINE void store_totals(const vector sums[VECTORS], float *y, int rows) {
-    UNROLLED for (int v = 0; v < VECTORS; v += 2)
-        store_four(_mm512_castps512_ps256(sums[v]), _mm512_extractf32x8_ps(sums[v], 1),
-                   _mm512_castps512_ps256(sums[v + 1]), _mm512_extractf32x8_ps(sums[v + 1], 1),
-                   y + STACKED * v, rows - STACKED * v);
+    UNROLL (half, 2) {
+        const vector a = sums[2 * half], b = sums[2 * half + 1];
+        store_four(_mm512_castps512_ps256(a), _mm512_extractf32x8_ps(a, 1),
+                   _mm512_castps512_ps256(b), _mm512_extractf32x8_ps(b, 1), y + 4 * half,
+                   rows - 4 * half);
+    }
 }
 
 /* ---- Weights to vectors ---- */
@@ -43,8 +45,9 @@ INLINE __m512i load_nibbles(const cursor *rows) {
 INLINE void widen_bf16(const cursor *rows, vector out[4]) {
     const __v16si columns = {0, 1, 2, 3, 4, 5, 6, 7, 32, 33, 34, 35, 36, 37, 38, 39};
     __m512i first = _mm512_loadu_si512(rows[0].values), second = _mm512_loadu_si512(rows[1].values);
-    UNROLLED for (int i = 0; i < 4; i++) out[i] = (vector)_mm512_maskz_permutex2var_epi16(
-        0xaaaaaaaa, first, (__m512i)((columns + 8 * i) << 16), second);
+    UNROLL (i, 4)
+        out[i] = (vector)_mm512_maskz_permutex2var_epi16(
+            0xaaaaaaaa, first, (__m512i)((columns + 8 * i) << 16), second);
 }
 
 /* A lane gathers the codes of its four columns, one to a byte, and looks each up in turn. */
@@ -53,15 +56,16 @@ INLINE void widen_mxfp4(const cursor *rows, vector out[4]) {
     const __v16si bytes = 0x0c080400 + lane % 8 / 2 * 0x01010101, row = lane / 8 * 0x10101010;
     __v16su pairs = (__v16su)_mm512_shuffle_epi8(load_nibbles(rows), (__m512i)bytes);
     __v16su codes = (pairs >> (__v16su)(lane % 2 * 4) & 0x0f0f0f0f) | (__v16su)row;
-    UNROLLED for (int i = 0; i < 4; i++) out[i] = _mm512_permutex2var_ps(
-        mxfp4_values[*rows[0].scales], (__m512i)(codes >> 8 * i), mxfp4_values[*rows[1].scales]);
+    UNROLL (i, 4)
+        out[i] = _mm512_permutex2var_ps(mxfp4_values[*rows[0].scales], (__m512i)(codes >> 8 * i),
+                                        mxfp4_values[*rows[1].scales]);
 }
 
 INLINE void widen_packed(const codebook *codes, __m512i table, const cursor *rows, vector out[4]) {
     __m512i nibbles =
         _mm512_srlv_epi64(load_nibbles(rows), _mm512_setr_epi64(0, 0, 4, 4, 0, 0, 4, 4));
     __m512i high = _mm512_shuffle_epi8(table, _mm512_and_si512(nibbles, _mm512_set1_epi8(15)));
-    UNROLLED for (int r = 0; r < STACKED; r++) {
+    UNROLL (r, STACKED) {
         const void *escape = escape_of(codes, rows[r].values);
         if (escape)
             high = _mm512_mask_broadcast_i32x8(high, r ? SECOND_ROW : FIRST_ROW,
@@ -70,7 +74,7 @@ INLINE void widen_packed(const codebook *codes, __m512i table, const cursor *row
     __m512i low = (__m512i)stacked(_mm256_loadu_ps((const void *)(rows[0].values + CODE_BYTES)),
                                    _mm256_loadu_ps((const void *)(rows[1].values + CODE_BYTES)));
     __m512i pairs[2] = {_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high)};
-    UNROLLED for (int i = 0; i < 2; i++) {
+    UNROLL (i, 2) {
         out[2 * i] = (vector)((__v16su)pairs[i] << 16);
         out[2 * i + 1] = (vector)((__v16su)pairs[i] & 0xffff0000);
     }
@@ -92,7 +96,7 @@ INLINE void widen_32(k3_format format, const cursor *rows, const codebook *codes
     else if (format == K3_BF16)
         widen_bf16(rows, out);
     else
-        UNROLLED for (int i = 0; i < 4; i++) out[i] = widen_past(format, rows, 8 * i);
+        UNROLL (i, 4) out[i] = widen_past(format, rows, 8 * i);
 }
 
 #include "kernels/products.h"

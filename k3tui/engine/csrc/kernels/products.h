@@ -19,7 +19,7 @@ typedef struct {
 INLINE row_group rows_from(k3_format format, const matrix *w, int first) {
     row_group group = {.codes = &w->codes};
     if (format == K3_PACKED) group.table = load_table(w->codes.table);
-    UNROLLED for (int r = 0; r < ROWS; r++) {
+    UNROLL (r, ROWS) {
         size_t row = (size_t)MIN(first + r, w->rows - 1);
         cursor *start = &group.rows[r / STACKED][r % STACKED];
         start->values = w->values + row * w->stride;
@@ -34,7 +34,7 @@ typedef struct {
 
 INLINE stack stack_at(k3_format format, const row_group *group, int v, size_t col) {
     stack s;
-    UNROLLED for (int r = 0; r < STACKED; r++) {
+    UNROLL (r, STACKED) {
         s.at[r] = group->rows[v][r];
         s.at[r].values += bytes_of(format, col);
         if (format == K3_MXFP4) s.at[r].scales += col / GROUP;
@@ -42,9 +42,10 @@ INLINE stack stack_at(k3_format format, const row_group *group, int v, size_t co
     return s;
 }
 
-/* Columns `col` to `col + 32` of the rows in vector v. */
-INLINE void widen(k3_format format, const row_group *group, int v, size_t col, vector out[4]) {
-    widen_32(format, stack_at(format, group, v, col).at, group->codes, group->table, out);
+/* Loops work on a copy, which the compiler can keep in registers. */
+INLINE void copy_sums(vector (*to)[VECTORS], vector (*from)[VECTORS], int count) {
+    UNROLL (p, count)
+        UNROLL (v, VECTORS) to[p][v] = from[p][v];
 }
 
 /* ---- A few positions: bound by memory, so weights go straight into the multiply ---- */
@@ -55,30 +56,59 @@ INLINE void add_product(k3_format format, vector *sum, vector weights, const flo
     if (!is_plain(format)) __asm__ volatile("" : "+v"(*sum));
 }
 
-INLINE void multiply_group(k3_format format, const matrix *w, int first, batch b, int count) {
+/* A step's share of the rows that lie `lead` bytes on. Memory is fastest with a stream for each
+ * row, but MXFP4 is bound by instructions, and one stream takes a quarter as many. */
+INLINE void prefetch(k3_format format, const row_group *group, size_t col, size_t lead) {
+    if (format == K3_MXFP4) {
+        const cursor first = group->rows[0][0];
+        const size_t ahead = lead + ROWS * bytes_of(format, col);
+        UNROLL (line, ROWS * GROUP / 2 / CACHE_LINE)
+            __builtin_prefetch(first.values + ahead + line * CACHE_LINE, 0, 2);
+        __builtin_prefetch(first.scales + ahead / bytes_of(format, GROUP), 0, 2);
+    } else {
+        UNROLL (v, VECTORS)
+            UNROLL (r, STACKED)
+                __builtin_prefetch(stack_at(format, group, v, col).at[r].values + lead, 0, 2);
+    }
+}
+
+/* Adds `cols` columns, from `from` on, to the sums of `count` positions. It either leaves the
+ * widened weights in `panel` for further positions, or else prefetches the rows that come next. */
+INLINE void add_columns(k3_format format, const matrix *w, int first, size_t from, size_t cols,
+                        batch b, int count, vector (*carried)[VECTORS], vector (*panel)[VECTORS]) {
     const size_t lead = ROUND_UP(4096, ROWS * w->stride); /* whole groups of rows ahead */
     const row_group group = rows_from(format, w, first);
-    vector sums[DIRECT_POSITIONS][VECTORS] = {{{0}}};
-    size_t col = 0;
-    for (; col + 32 <= (size_t)w->cols; col += 32) {
-        UNROLLED for (int v = 0; v < VECTORS; v++) {
-            UNROLLED for (int r = 0; r < STACKED; r++)
-                __builtin_prefetch(stack_at(format, &group, v, col).at[r].values + lead, 0, 2);
+    vector sums[DIRECT_POSITIONS][VECTORS];
+    copy_sums(sums, carried, count);
+    size_t col = from;
+    for (; col + 32 <= from + cols; col += 32) {
+        if (!panel) prefetch(format, &group, col, lead);
+        UNROLL (v, VECTORS) {
             vector weights[4];
-            widen(format, &group, v, col, weights);
-            UNROLLED for (int i = 0; i < 4; i++) UNROLLED for (int p = 0; p < count; p++)
-                add_product(format, &sums[p][v], weights[i], b.x + p * b.x_stride + col + 8 * i);
+            widen_32(format, stack_at(format, &group, v, col).at, group.codes, group.table,
+                     weights);
+            UNROLL (i, 4) {
+                if (panel) panel[(col - from) / 8 + i][v] = weights[i];
+                UNROLL (p, count)
+                    add_product(format, &sums[p][v], weights[i],
+                                b.x + p * b.x_stride + col + 8 * i);
+            }
         }
     }
-    for (; is_plain(format) && col < (size_t)w->cols; col += 8) {
-        UNROLLED for (int v = 0; v < VECTORS; v++) {
+    for (; is_plain(format) && col < from + cols; col += 8) {
+        UNROLL (v, VECTORS) {
             vector weights = widen_8(format, stack_at(format, &group, v, col).at);
-            UNROLLED for (int p = 0; p < count; p++)
-                add_product(format, &sums[p][v], weights, b.x + p * b.x_stride + col);
+            if (panel) panel[(col - from) / 8][v] = weights;
+            UNROLL (p, count) add_product(format, &sums[p][v], weights, b.x + p * b.x_stride + col);
         }
     }
-    UNROLLED for (int p = 0; p < count; p++)
-        store_totals(sums[p], b.y + p * b.y_stride + first, w->rows - first);
+    copy_sums(carried, sums, count);
+}
+
+INLINE void multiply_group(k3_format format, const matrix *w, int first, batch b, int count) {
+    vector sums[DIRECT_POSITIONS][VECTORS] = {{{0}}};
+    add_columns(format, w, first, 0, (size_t)w->cols, b, count, sums, NULL);
+    UNROLL (p, count) store_totals(sums[p], b.y + p * b.y_stride + first, w->rows - first);
 }
 
 /* Positions that the registers do not hold take a second pass, while the rows are in the cache. */
@@ -87,9 +117,10 @@ static TARGET void multiply_directly(const matrix *w, batch b) {
     for (int first = 0; first < w->rows; first += ROWS) {
         for (int p = 0; p < b.count; p += at_once) {
             batch part = batch_part(b, p, at_once);
-            UNROLLED for (int count = 1; count <= DIRECT_POSITIONS;
-                          count++) if (count == part.count)
-                BY_FORMAT(w->format, multiply_group, w, first, part, count);
+            UNROLL (n, DIRECT_POSITIONS) { /* so that each count gets its own loop */
+                if (n + 1 == part.count)
+                    BY_FORMAT(w->format, multiply_group, w, first, part, n + 1);
+            }
         }
     }
 }
@@ -97,22 +128,7 @@ static TARGET void multiply_directly(const matrix *w, batch b) {
 /* ---- Many positions: bound by arithmetic, so a panel of weights is widened once for all ---- */
 
 enum { PANEL_COLS = 512, BLOCK_ROWS = 32, BLOCK_POSITIONS = 96 };
-
-INLINE void widen_panel(k3_format format, const matrix *w, int first, int from, int cols,
-                        vector (*panel)[VECTORS]) {
-    const row_group group = rows_from(format, w, first);
-    int col = 0;
-    for (; col + 32 <= cols; col += 32) {
-        UNROLLED for (int v = 0; v < VECTORS; v++) {
-            vector weights[4];
-            widen(format, &group, v, from + col, weights);
-            UNROLLED for (int i = 0; i < 4; i++) panel[col / 8 + i][v] = weights[i];
-        }
-    }
-    for (; is_plain(format) && col < cols; col += 8)
-        for (int v = 0; v < VECTORS; v++)
-            panel[col / 8][v] = widen_8(format, stack_at(format, &group, v, from + col).at);
-}
+enum { WHILE_WIDENING = 2 }; /* positions whose multiplies fit beside the widening's shuffles */
 
 /* The weights of a later panel. They are asked for a line at a time between the multiplies: all at
  * once, they would stall the core until memory answered. */
@@ -133,8 +149,7 @@ INLINE errand next_panel(const matrix *w, int row, int from) {
 INLINE void add_panel(vector (*panel)[VECTORS], int cols, const float *x, size_t x_stride,
                       int count, vector (*carried)[VECTORS], errand *ahead) {
     vector sums[POSITIONS][VECTORS];
-    UNROLLED for (int p = 0; p < count; p++) UNROLLED for (int v = 0; v < VECTORS; v++) sums[p][v] =
-        carried[p][v];
+    copy_sums(sums, carried, count);
     for (int step = 0; step < cols / 8; step++) {
         if (ahead && ahead->done < ahead->lines) {
             unsigned line = ahead->done++;
@@ -142,15 +157,14 @@ INLINE void add_panel(vector (*panel)[VECTORS], int cols, const float *x, size_t
                 ahead->first + line % ROWS * ahead->stride + line / ROWS * CACHE_LINE, 0, 2);
         }
         vector xs[POSITIONS];
-        UNROLLED for (int p = 0; p < count; p++) xs[p] = load_lanes(x + p * x_stride + 8 * step);
-        UNROLLED for (int v = 0; v < VECTORS; v++) {
+        UNROLL (p, count) xs[p] = load_lanes(x + p * x_stride + 8 * step);
+        UNROLL (v, VECTORS) {
             vector weights = panel[step][v];
             __asm__("" : "+v"(weights)); /* one load, not one inside each multiply */
-            UNROLLED for (int p = 0; p < count; p++) sums[p][v] = fused(weights, xs[p], sums[p][v]);
+            UNROLL (p, count) sums[p][v] = fused(weights, xs[p], sums[p][v]);
         }
     }
-    UNROLLED for (int p = 0; p < count; p++) UNROLLED for (int v = 0; v < VECTORS; v++)
-        carried[p][v] = sums[p][v];
+    copy_sums(carried, sums, count);
 }
 
 /* The lanes are carried unreduced from panel to panel, which keeps the order of summation. */
@@ -162,17 +176,17 @@ static TARGET void multiply_block(const matrix *w, batch b) {
     for (int from = 0; from < w->cols; from += PANEL_COLS) {
         int cols = MIN(PANEL_COLS, w->cols - from);
         for (int g = 0; g < groups; g++) {
-            BY_FORMAT(w->format, widen_panel, w, g * ROWS, from, cols, panel);
+            BY_FORMAT(w->format, add_columns, w, g * ROWS, from, cols, b, WHILE_WIDENING, sums[g],
+                      panel);
             errand ahead = next_panel(w, g * ROWS, from);
-            for (int p = 0; p < b.count; p += POSITIONS) {
-                const batch part = batch_part(b, p, POSITIONS);
-                UNROLLED for (int count = 1; count <= POSITIONS; count++) {
-                    if (count != part.count) continue;
+            for (int p = WHILE_WIDENING; p < b.count; p += POSITIONS) {
+                const float *x = b.x + p * b.x_stride + from;
+                UNROLL (n, POSITIONS) {
+                    if (n + 1 != MIN(POSITIONS, b.count - p)) continue;
                     if (ahead.done < ahead.lines)
-                        add_panel(panel, cols, part.x + from, b.x_stride, count, &sums[g][p],
-                                  &ahead);
+                        add_panel(panel, cols, x, b.x_stride, n + 1, &sums[g][p], &ahead);
                     else
-                        add_panel(panel, cols, part.x + from, b.x_stride, count, &sums[g][p], NULL);
+                        add_panel(panel, cols, x, b.x_stride, n + 1, &sums[g][p], NULL);
                 }
             }
         }
@@ -185,16 +199,17 @@ static TARGET void multiply_block(const matrix *w, batch b) {
 static TARGET void multiply(const matrix *w, batch b) {
     if (w->cols % 8) {
         scalar_kernels.multiply(w, b);
-    } else if (b.count <= 2 * DIRECT_POSITIONS) {
-        multiply_directly(w, b);
-    } else {
-        for (int row = 0; row < w->rows; row += BLOCK_ROWS) {
+        return;
+    }
+    for (int p = 0; p < b.count; p += BLOCK_POSITIONS) {
+        batch part = batch_part(b, p, BLOCK_POSITIONS);
+        if (part.count <= 2 * DIRECT_POSITIONS) {
+            multiply_directly(w, part);
+            continue;
+        }
+        for (int row = 0; row < w->rows; row += BLOCK_ROWS, part.y += BLOCK_ROWS) {
             matrix block = matrix_rows(*w, row, BLOCK_ROWS);
-            for (int p = 0; p < b.count; p += BLOCK_POSITIONS) {
-                batch part = batch_part(b, p, BLOCK_POSITIONS);
-                part.y += row;
-                multiply_block(&block, part);
-            }
+            multiply_block(&block, part);
         }
     }
 }
@@ -203,9 +218,9 @@ static TARGET float spin(int rounds) {
     enum { SUMS = SPIN_SUMS / LANES };
     const vector zero = {0};
     vector sums[SUMS], total = zero;
-    UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = zero + (float)(i + 3);
+    UNROLL (i, SUMS) sums[i] = zero + (float)(i + 3);
     for (int round = 0; round < rounds; round += STACKED)
-        UNROLLED for (int i = 0; i < SUMS; i++) sums[i] = fused(sums[i], zero + 0.5f, zero + 1);
-    UNROLLED for (int i = 0; i < SUMS; i++) total += sums[i];
+        UNROLL (i, SUMS) sums[i] = fused(sums[i], zero + 0.5f, zero + 1);
+    UNROLL (i, SUMS) total += sums[i];
     return total[0];
 }

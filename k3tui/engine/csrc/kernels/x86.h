@@ -4,7 +4,8 @@
 
 #include <immintrin.h>
 
-#define UNROLLED _Pragma("GCC unroll 16")
+/* A loop that is written out in full, so that what it indexes can live in registers. */
+#define UNROLL(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 /* Calls an inlined function with the format as a constant, so each format gets its own loop. */
 #define BY_FORMAT(format, function, ...)                                                           \

@@ -4,6 +4,7 @@ import json
 import statistics
 from argparse import Namespace
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from k3tui import __version__
 from k3tui.commands.console import Console, print_table
@@ -13,6 +14,7 @@ from k3tui.conversation.job import Job
 from k3tui.engine import limits, machine
 from k3tui.engine.ledger import Extent
 from k3tui.engine.presets import Budget
+from k3tui.engine.shards import INDEX
 from k3tui.errors import K3Error, OutputError, UsageError
 from k3tui.files import free_space, read_model_json
 from k3tui.models.find import DEMO
@@ -21,6 +23,7 @@ from k3tui.models.synthetic import REAL_WIDTH, REAL_WIDTH_BYTES, synthesise
 from k3tui.units import GB, format_size, format_time
 
 _SHARES = (0, 0.25, 0.5, 0.75, 1)  # of the trunk and head
+_SIZE = format_size(REAL_WIDTH_BYTES)
 
 
 @dataclass(frozen=True)
@@ -55,14 +58,17 @@ def main(args: Namespace) -> int:
         steps = [_climb(model, *rung, found, args, console) for rung in ladder.items()]
     same = len({step.logits_hash for step in steps}) == 1
     if args.json:
-        about: dict[str, object] = {
+        result = {
             "version": __version__,
             "model": model.name,
             "fingerprint": model.fingerprint,
+            "kernels": model.engine.kernels,
+            "threads": model.engine.threads,
+            "limits": asdict(found),
+            "rungs": [asdict(step) for step in steps],
+            "same_logits": same,
         }
-        about |= {"kernels": model.engine.kernels, "threads": model.engine.threads}
-        rungs = [asdict(step) for step in steps]
-        print(json.dumps({**about, "limits": asdict(found), "rungs": rungs, "same_logits": same}))
+        print(json.dumps(result))
     else:
         _print(found, steps, same)
     if not same:
@@ -71,30 +77,29 @@ def main(args: Namespace) -> int:
 
 
 def _open(args: Namespace, console: Console) -> Model:
-    folder, size = args.synthesise, format_size(REAL_WIDTH_BYTES)
+    folder = args.synthesise
     if folder and args.model:
         raise UsageError("Give either MODEL or --synthesise DIR, not both.")
-    if folder and not (folder / "model.safetensors.index.json").exists():
-        if folder.is_dir() and not all(
-            p.name.startswith(("model-0", "config.json", ".")) for p in folder.iterdir()
-        ):
-            raise UsageError(f"{folder} already holds other files. Name a new folder.")
-        if (folder / "config.json").exists() and read_model_json(
-            folder / "config.json"
-        ) != REAL_WIDTH:
-            raise UsageError(f"{folder} already holds another model. Name a new folder.")
-        if free_space(folder) < REAL_WIDTH_BYTES:
-            raise OutputError(f"The test model takes {size}, and {folder} has no room for it.")
-        console.note(f"Writing {size} to {folder}: four layers of K3's width, with random weights.")
-        synthesise(folder, REAL_WIDTH, report=console.report)
+    if folder and not (folder / INDEX).exists():
+        _write_test_model(folder, console)
     elif not folder and not args.model:
-        console.note(
-            f"Measuring the demo. --synthesise DIR writes {size} of K3's width to measure."
-        )
+        console.note(f"Measuring the demo. --synthesise DIR writes {_SIZE} of K3's width instead.")
     options = {"layers": args.layers, "allow_zeros": args.allow_zeros, "threads": args.threads}
-    return Model(
-        folder or args.model or DEMO, pack=not args.no_pack, report=console.report, **options
-    )
+    name = folder or args.model or DEMO
+    return Model(name, pack=not args.no_pack, report=console.report, **options)
+
+
+def _write_test_model(folder: Path, console: Console) -> None:
+    """Only into a new folder, or over an earlier attempt that was interrupted."""
+    config, ours = folder / "config.json", ("model-0", "config.json", ".")
+    if folder.is_dir() and not all(path.name.startswith(ours) for path in folder.iterdir()):
+        raise UsageError(f"{folder} already holds other files. Name a new folder.")
+    if config.exists() and read_model_json(config) != REAL_WIDTH:
+        raise UsageError(f"{folder} already holds another model. Name a new folder.")
+    if free_space(folder) < REAL_WIDTH_BYTES:
+        raise OutputError(f"The test model takes {_SIZE}, and {folder} has no room for it.")
+    console.note(f"Writing {_SIZE} to {folder}: four layers of K3's width, with random weights.")
+    synthesise(folder, REAL_WIDTH, report=console.report)
 
 
 def _measure_limits(model: Model, console: Console) -> Limits:
@@ -115,13 +120,8 @@ def _ladder(model: Model) -> dict[str, Budget]:
     room = engine.ledger.cap(Budget()) - engine.ledger.least(Extent())
     sizes = {f"{share:.0%}": int(share * engine.planner.trunk_bytes) for share in _SHARES}
     rungs = {name: Budget(None, size, 0) for name, size in sizes.items() if size <= max(room, 0)}
-    whole = room > engine.planner.trunk_bytes
-    return {
-        **rungs,
-        "100% + experts"
-        if whole
-        else f"{max(room, 0) / engine.planner.trunk_bytes:.0%}, auto": Budget(),
-    }
+    share = max(room, 0) / engine.planner.trunk_bytes
+    return rungs | {"100% + experts" if share > 1 else f"{share:.0%}, auto": Budget()}
 
 
 def _climb(

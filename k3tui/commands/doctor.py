@@ -28,14 +28,10 @@ def main(args: Namespace) -> int:
     kernels, cores = choose_kernels(None), machine.usable_cores()
     memory = limits.memory_speed(kernels, cores, min(machine.available_memory() // 4, GB // 2), 0.2)
     slow = "" if kernels != "scalar" else " (without AVX2 and FMA, the engine is very slow)"
+    free, total = format_size(machine.available_memory()), format_size(machine.total_memory())
     rows = [
         ("Processor", f"{plural(cores, 'usable core')}; kernels: {', '.join(kernel_sets())}{slow}"),
-        (
-            "Memory",
-            f"{format_size(machine.available_memory())} free "
-            f"of {format_size(machine.total_memory())}, "
-            f"read at {format_size(memory)}/s",
-        ),
+        ("Memory", f"{free} free of {total}, read at {format_size(memory)}/s"),
     ]
     if args.model is None:
         return _without_model(rows, data_dir(), memory)
@@ -100,27 +96,15 @@ def _with_model(rows: list[tuple[str, str]], model: Model, args: Namespace) -> i
     pack_free, state_free = free_space(usual_folder(checkpoint)), free_space(data_dir())
     one_drive = _device(usual_folder(checkpoint)) == _device(data_dir())
     room = pack_size <= pack_free and _state_cap() + one_drive * pack_size <= state_free
+    free = format_size(free_space(checkpoint.folder))
+    kind = f"{model.config.family} architecture, {format_size(checkpoint.size)}"
+    kept = f"{'' if packed else 'the pack and '}{format_size(_state_cap())} of saved states"
+    pack = f"none; it would take {format_size(pack_size)}"
     rows += [
-        (
-            "Disk",
-            f"{format_size(free_space(checkpoint.folder))} free; "
-            f"direct reads at {format_size(disk)}/s",
-        ),
-        (
-            "Model",
-            f"{model.name}: {model.config.family} architecture, {format_size(checkpoint.size)}",
-        ),
-        (
-            "Pack",
-            f"in {trunk.paths[-1].parent}"
-            if packed
-            else f"none; it would take {format_size(pack_size)}",
-        ),
-        (
-            "Room",
-            f"{'enough' if room else 'NOT enough'} for {'' if packed else 'the pack and '}"
-            f"{format_size(_state_cap())} of saved states",
-        ),
+        ("Disk", f"{free} free; direct reads at {format_size(disk)}/s"),
+        ("Model", f"{model.name}: {kind}"),
+        ("Pack", f"in {trunk.paths[-1].parent}" if packed else pack),
+        ("Room", f"{'enough' if room else 'NOT enough'} for {kept}"),
         *(("Note", notice) for notice in model.take_notices()),
     ]
     print_table(rows)
@@ -138,7 +122,8 @@ def _with_model(rows: list[tuple[str, str]], model: Model, args: Namespace) -> i
     print("\nReady." if model.tokenizer else "\nReady for token ids; text needs tiktoken.model.")
     worth_packing = not packed and room and model.name != DEMO and not model.config.synthetic
     start = f"k3tui {name}" if model.tokenizer else f"k3tui run {name} --ids 1,2,3"
-    _next(*[f"k3tui pack {name}    # optional: a quarter less to read"] * worth_packing, start)
+    first = [f"k3tui pack {name}    # optional: a quarter less to read"] if worth_packing else []
+    _next(*first, start)
     return 0
 
 

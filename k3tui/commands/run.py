@@ -91,13 +91,8 @@ def _job(model: Model, request: Request, saved: Path | None) -> Job:
 class _Run:
     def __init__(self, args: Namespace, job: Job, console: Console, stop: Stop, start: float):
         assert job.state
-        self._args, self._job, self._console, self._stop, self._start = (
-            args,
-            job,
-            console,
-            stop,
-            start,
-        )
+        self._args, self._job, self._console = args, job, console
+        self._stop, self._start = stop, start
         self._sweeps: list[Sweep] = []
         self._failures: list[K3Error] = []
         limit = None if job.max_tokens is None else job.tokens_left
@@ -188,9 +183,8 @@ class _Run:
             line += f" The prompt's perplexity is {job.perplexity:.4g}."
         if job.unfinished:
             line += f" Stopped by {self._stop.reason}."
-            line += f" --load-state {self._args.save_state} finishes the job." * bool(
-                self._args.save_state
-            )
+            if self._args.save_state:
+                line += f" --load-state {self._args.save_state} finishes the job."
         elif job.finish_reason == "context":
             line += f" Reached the context limit of {plural(job.model.config.context, 'token')}."
         elif job.finish_reason == "length" and job.max_tokens:

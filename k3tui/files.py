@@ -170,3 +170,9 @@ def replacing(path: Path) -> Iterator[Path]:
         finally:
             with suppress(OSError):
                 partial.unlink()
+
+
+def remove_partials(folder: Path) -> None:
+    """What a kill left of `replacing`. The caller must be the folder's only writer."""
+    for leftover in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
+        leftover.unlink(missing_ok=True)

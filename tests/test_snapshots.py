@@ -157,10 +157,10 @@ def test_screen(name, size, snap_compare, monkeypatch):
         await idle(pilot)
         await scene(pilot, monkeypatch)
         await pilot.press(*keys)
-        app.main.redraw()
-        estimates = [worker for worker in app.workers if worker.group == "estimate"]
-        await until(pilot, lambda: all(worker.is_finished for worker in estimates))
-        app.main.tick()
+        main = app.main
+        main.redraw()
+        await until(pilot, lambda: main.busy or main._cost == main.cost_of(main.prompt.text))
+        main.tick()
         await pilot.pause()
 
     try:

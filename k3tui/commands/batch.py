@@ -24,7 +24,7 @@ from k3tui.conversation.job import Job
 from k3tui.conversation.pace import Pace
 from k3tui.conversation.queue import batch_seconds
 from k3tui.errors import INTERRUPTED, K3Error, OutputError, UsageError
-from k3tui.files import check_writable, read_text, writing
+from k3tui.files import check_writable, read_text, remove_partials, writing
 from k3tui.models.model import Model
 from k3tui.units import MB, format_time, plural
 
@@ -193,8 +193,7 @@ def _states(folder: Path | None, model: Model) -> Iterator[_States]:
             (lock := FileLock(folder / "batch.lock")).acquire(blocking=False)
         except Timeout:
             raise UsageError(f"Another k3tui is running this batch ({folder} is in use).") from None
-        for leftover in folder.glob(".*.partial"):
-            leftover.unlink()
+        remove_partials(folder)
     try:
         yield _States(folder, model)
     finally:

@@ -12,7 +12,7 @@ from k3tui.engine.checkpoint import Checkpoint
 from k3tui.engine.config import read_config
 from k3tui.engine.shards import INDEX, needed_files
 from k3tui.errors import ModelError, OutputError, UsageError
-from k3tui.files import free_space, read_model_json, writing
+from k3tui.files import free_space, read_model_json, remove_partials, writing
 from k3tui.models.demo import Report
 from k3tui.models.hub import RemoteFile, Repository
 from k3tui.models.releases import RELEASES, repository_of
@@ -49,6 +49,7 @@ def download(
             (lock := FileLock(working / "lock")).acquire(blocking=False)
         except Timeout:
             raise UsageError(f"Another k3tui is downloading into {folder}. Wait for it.") from None
+        remove_partials(folder)
     try:
         _Download(remote, folder, record, report).run(layers, note)
         shutil.rmtree(working, ignore_errors=True)

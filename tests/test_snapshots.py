@@ -145,6 +145,14 @@ SCENES = {
 }
 
 
+async def settle(pilot):
+    main = pilot.app.main
+    main.redraw()
+    await until(pilot, lambda: main.busy or main._cost == main.cost_of(main.prompt.text))
+    main.tick()
+    await pilot.pause()
+
+
 @pytest.mark.parametrize("size", [(120, 40), (80, 24)], ids=["120x40", "80x24"])
 @pytest.mark.parametrize("name", SCENES)
 def test_screen(name, size, snap_compare, monkeypatch):
@@ -156,12 +164,9 @@ def test_screen(name, size, snap_compare, monkeypatch):
     async def arrange(pilot):
         await idle(pilot)
         await scene(pilot, monkeypatch)
+        await settle(pilot)  # first, since what lies under two dialogs is repainted late
         await pilot.press(*keys)
-        main = app.main
-        main.redraw()
-        await until(pilot, lambda: main.busy or main._cost == main.cost_of(main.prompt.text))
-        main.tick()
-        await pilot.pause()
+        await settle(pilot)
 
     try:
         assert snap_compare(app, terminal_size=size, run_before=arrange)

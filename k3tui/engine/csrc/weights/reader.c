@@ -211,7 +211,7 @@ static drive *drive_of(reader *r, dev_t device) {
 static k3_result open_file(reader *r, const char *path) {
     file *f = &r->files[r->file_count];
     f->descriptor = open(path, O_RDONLY | O_CLOEXEC | O_DIRECT);
-    bool direct = f->descriptor >= 0 && O_DIRECT;
+    bool direct = f->descriptor >= 0 && O_DIRECT != 0;
     if (f->descriptor < 0) f->descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (f->descriptor < 0) return failure(r->file_count, 0, strerror(errno));
     r->file_count++;

@@ -14,6 +14,7 @@ from k3tui.engine.trunk import Trunk
 from k3tui.units import GB, MB
 
 _FORGETTING = 0.25  # the weight of the newest sweep
+_TRIAL_READERS = 4  # few, since their buffers must fit the smallest budget
 _TRIAL_BYTES = 64 * MB
 
 
@@ -141,7 +142,8 @@ def try_machine(trunk: Trunk, kernels: str, threads: int) -> Rates:
     places = [(trunk.paths[file], offset, length) for file, offset, length in spans]
     disk, latency = float(GB), 0.0
     with suppress(OSError):  # the first sweep will say what is wrong
-        disk = max(limits.disk_speed(places[n::3], 0.05) for n in range(3)) or disk
+        trials = (limits.disk_speed(places[n::3], 0.05, _TRIAL_READERS) for n in range(3))
+        disk = max(trials) or disk
         latency = limits.disk_latency(places[:5])
     memory = limits.memory_speed(kernels, threads, size, seconds) or GB
     arithmetic = limits.arithmetic_speed(kernels, threads, seconds / 3) or GB

@@ -10,7 +10,7 @@ from pathlib import Path
 from k3tui.engine.native import ALIGNMENT, Floats, floats, kernel_sets, lib
 from k3tui.files import avoid_read_ahead, drop_cached_pages
 
-_READERS = 4
+_READERS = 32  # a limit is the most that a disk can give, which may take a deep queue
 _BLOCK = 4 << 20
 
 Place = tuple[Path, int, int]  # a file, an offset and a size
@@ -29,10 +29,10 @@ def blocks_of(paths: Iterable[Path]) -> list[Place]:
     return [(path, at, _BLOCK) for path in paths for at in range(0, path.stat().st_size, _BLOCK)]
 
 
-def disk_speed(places: Sequence[Place], seconds: float) -> float:
-    """Bytes a second of plain direct reads, a few at a time, until the places or the time end."""
+def disk_speed(places: Sequence[Place], seconds: float, readers: int = _READERS) -> float:
+    """Bytes a second of plain direct reads, many at a time, until the places or the time end."""
     waiting, room = iter(places), max(min(size, _BLOCK) for _, _, size in places) + ALIGNMENT
-    buffers = [floats(room // 4, huge=True) for _ in range(_READERS)]
+    buffers = [floats(room // 4, huge=True) for _ in range(min(readers, len(places)))]
     for buffer in buffers:
         buffer.fill(0)  # page faults are no part of a disk's speed
     start = time.monotonic()
@@ -45,8 +45,8 @@ def disk_speed(places: Sequence[Place], seconds: float) -> float:
                 break
         return done, time.monotonic() - began
 
-    with ThreadPoolExecutor(_READERS) as readers:
-        counts, times = zip(*readers.map(read_some, buffers), strict=True)
+    with ThreadPoolExecutor(len(buffers)) as pool:
+        counts, times = zip(*pool.map(read_some, buffers), strict=True)
     return float(sum(counts) / max(times))
 
 

@@ -3,7 +3,7 @@
 import json
 import statistics
 from argparse import Namespace
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 
 from k3tui import __version__
@@ -12,6 +12,7 @@ from k3tui.conversation.events import Progress, Sweep
 from k3tui.conversation.generate import generate
 from k3tui.conversation.job import Job
 from k3tui.engine import limits, machine
+from k3tui.engine.forecast import Forecast
 from k3tui.engine.ledger import Extent
 from k3tui.engine.presets import Budget
 from k3tui.engine.shards import INDEX
@@ -34,6 +35,16 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Climb:
+    """What one rung did."""
+
+    name: str
+    rss: int
+    job: Job
+    sweeps: list[Sweep]
+
+
+@dataclass(frozen=True)
 class Step:
     """One rung. A share is the least time that the limit allows, over the time taken."""
 
@@ -53,9 +64,12 @@ def main(args: Namespace) -> int:
     if args.gen < 1 or args.prompt_tokens < 1:
         raise UsageError("--gen and --prompt-tokens should be 1 or more.")
     with Console() as console, _open(args, console) as model:
-        found = _measure_limits(model, console)
-        ladder = _ladder(model)
-        steps = [_climb(model, *rung, found, args, console) for rung in ladder.items()]
+        trials, climbs = [], []
+        for name, budget in _ladder(model).items():
+            trials.append(astuple(_measure_limits(model, console)))
+            climbs.append(_climb(model, name, budget, args, console))
+        found = Limits(*map(max, zip(*trials, strict=True)))  # the best, for machines that drift
+        steps = [_judge(climb, found, model.forecast) for climb in climbs]
     same = len({step.logits_hash for step in steps}) == 1
     if args.json:
         result = {
@@ -104,14 +118,14 @@ def _write_test_model(folder: Path, console: Console) -> None:
 
 def _measure_limits(model: Model, console: Console) -> Limits:
     engine, task = model.engine, "Measuring the machine"
-    scale = min(engine.trunk.size / GB, 1)  # a small model gets a short trial
+    seconds = min(engine.trunk.size / GB, 1) / 2  # a small model gets a short trial
     size = min(engine.trunk.size, machine.available_memory() // 4, 2 * GB)
     places = [(engine.trunk.paths[file], *rest) for file, *rest in engine.trunk.spans.tolist()]
     console.report(task, 0)
-    disk = limits.disk_speed(places, 3)
+    disk = limits.disk_speed(places, 2)
     console.report(task, 0.6)
-    memory = limits.memory_speed(engine.kernels, engine.threads, size, scale)
-    return Limits(disk, memory, limits.arithmetic_speed(engine.kernels, engine.threads, scale))
+    memory = limits.memory_speed(engine.kernels, engine.threads, size, seconds)
+    return Limits(disk, memory, limits.arithmetic_speed(engine.kernels, engine.threads, seconds))
 
 
 def _ladder(model: Model) -> dict[str, Budget]:
@@ -124,9 +138,7 @@ def _ladder(model: Model) -> dict[str, Budget]:
     return rungs | {"100% + experts" if share > 1 else f"{share:.0%}, auto": Budget()}
 
 
-def _climb(
-    model: Model, name: str, budget: Budget, found: Limits, args: Namespace, console: Console
-) -> Step:
+def _climb(model: Model, name: str, budget: Budget, args: Namespace, console: Console) -> Climb:
     """A short job fills the rung's memory. The timed one follows, with no drafts."""
     model.set_budget(budget)
     vocabulary = model.config.vocabulary
@@ -139,21 +151,26 @@ def _climb(
             elif isinstance(event, Progress):
                 console.report(f"Pinning {name}", len(job.generated_ids) / (args.gen + 1))
         job.state = None
-    reading = [sweep for sweep in sweeps if not sweep.decoding]
-    decoding = [sweep for sweep in sweeps if sweep.decoding]
+    return Climb(name, machine.rss(), job, sweeps)
+
+
+def _judge(climb: Climb, found: Limits, forecast: Forecast) -> Step:
+    prompt = climb.job.prompt_ids
+    reading = [sweep for sweep in climb.sweeps if not sweep.decoding]
+    decoding = [sweep for sweep in climb.sweeps if sweep.decoding]
     seconds = statistics.median(sweep.seconds for sweep in decoding)
     read = int(statistics.median(sweep.bytes_read for sweep in decoding))
     prompt_seconds = sum(sweep.seconds for sweep in reading)
-    memory = model.forecast.token_bytes / found.memory_bytes_per_second
+    memory = forecast.token_bytes / found.memory_bytes_per_second
     decode_floor = max((read / found.disk_bytes_per_second, "disk"), (memory, "memory"))
     prompt_floor = max(
         (sum(sweep.bytes_read for sweep in reading) / found.disk_bytes_per_second, "disk"),
-        (len(prompt) * model.forecast.operations / found.operations_per_second, "arithmetic"),
+        (len(prompt) * forecast.operations / found.operations_per_second, "arithmetic"),
         (memory, "memory"),
     )
     return Step(
-        pinned=name,
-        rss_bytes=machine.rss(),
+        pinned=climb.name,
+        rss_bytes=climb.rss,
         bytes_read_per_token=read,
         seconds_per_token=seconds,
         decode_limit=decode_floor[1],
@@ -161,7 +178,7 @@ def _climb(
         prompt_tokens_per_second=len(prompt) / prompt_seconds,
         prompt_limit=prompt_floor[1],
         prompt_share=prompt_floor[0] / prompt_seconds,
-        logits_hash=job.logits_hash,
+        logits_hash=climb.job.logits_hash,
     )
 
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -17,6 +18,7 @@ import platformdirs
 from k3tui.errors import ModelError, OutputError, UsageError
 
 _LARGEST_JSON = 128 << 20  # K3's index is half that
+_ABANDONED_SECONDS = 3600  # without a write, after which a partial file has no living writer
 
 # UTF-32 comes first: its little-endian mark begins with UTF-16's.
 _BYTE_ORDER_MARKS = (
@@ -160,6 +162,7 @@ def replacing(path: Path) -> Iterator[Path]:
             yield path
             return
         target = path.resolve()
+        remove_partials(target.parent, _ABANDONED_SECONDS)
         partial = target.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             yield partial
@@ -172,7 +175,9 @@ def replacing(path: Path) -> Iterator[Path]:
                 partial.unlink()
 
 
-def remove_partials(folder: Path) -> None:
-    """What a kill left of `replacing`. The caller must be the folder's only writer."""
+def remove_partials(folder: Path, age: float | None = None) -> None:
+    """What a kill left of `replacing`. With no `age`, the caller must be the only writer there."""
     for leftover in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
-        leftover.unlink(missing_ok=True)
+        with suppress(OSError):
+            if age is None or time.time() - leftover.stat().st_mtime > age:
+                leftover.unlink()

@@ -1,3 +1,4 @@
+import os
 import random
 
 import pytest
@@ -60,6 +61,16 @@ def test_a_newer_format_asks_for_a_newer_k3tui(saved, k3, usual, monkeypatch):
         k3.save_state(usual.job.state, saved)
     with pytest.raises(StateError, match="version 2, which needs a newer k3tui"):
         k3.load_state(saved)
+
+
+def test_a_save_clears_what_an_old_kill_left_and_nothing_else(saved, k3, usual):
+    old, recent, others = (saved.with_name(f".{n}.partial") for n in ("a" * 32, "b" * 32, "mine"))
+    for path in (old, recent, others):
+        path.touch()
+    for path in (old, others):
+        os.utime(path, (0, 0))
+    k3.save_state(usual.job.state, saved)
+    assert set(saved.parent.glob(".*")) == {recent, others}
 
 
 def test_a_failed_save_leaves_the_earlier_file(saved, k3, usual, monkeypatch):

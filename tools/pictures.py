@@ -30,7 +30,7 @@ async def perform(app: K3App) -> None:
         while app.main.busy or not app.desk.model:
             await asyncio.sleep(0.05)
         await pilot.press(*"Once upon a time", "enter")
-        await write(160)
+        await write(70)
         for preset in reversed(PRESETS[1:]):
             app.desk.set_preset(preset)
             await write(10)

@@ -18,7 +18,7 @@ import platformdirs
 from k3tui.errors import ModelError, OutputError, UsageError
 
 _LARGEST_JSON = 128 << 20  # K3's index is half that
-_ABANDONED_SECONDS = 3600  # without a write, after which a partial file has no living writer
+_ABANDONED_SECONDS = 3600  # far longer than any save takes
 
 # UTF-32 comes first: its little-endian mark begins with UTF-16's.
 _BYTE_ORDER_MARKS = (
@@ -155,7 +155,7 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, make_folder: bool = False) -> Iterator[Path]:
     """A temporary path that becomes `path` once whole, so a failure leaves the old file be."""
     with writing(path):
         if path.exists() and not path.is_file():  # a pipe or a device must not be renamed over
@@ -163,7 +163,9 @@ def replacing(path: Path) -> Iterator[Path]:
             return
         target = path.resolve()
         remove_partials(target.parent, _ABANDONED_SECONDS)
-        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+        # A folder, since safetensors puts a temporary file of its own beside the one it is given.
+        partial = target.with_name(f".{uuid.uuid4().hex}.partial") / "file"
+        partial.parent.mkdir(parents=make_folder)
         try:
             yield partial
             sync(partial)
@@ -171,8 +173,7 @@ def replacing(path: Path) -> Iterator[Path]:
             with suppress(OSError):  # some filesystems cannot sync a folder
                 sync(target.parent)
         finally:
-            with suppress(OSError):
-                partial.unlink()
+            shutil.rmtree(partial.parent, ignore_errors=True)
 
 
 def remove_partials(folder: Path, age: float | None = None) -> None:
@@ -180,4 +181,4 @@ def remove_partials(folder: Path, age: float | None = None) -> None:
     for leftover in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
         with suppress(OSError):
             if age is None or time.time() - leftover.stat().st_mtime > age:
-                leftover.unlink()
+                shutil.rmtree(leftover)

@@ -110,7 +110,7 @@ def test_an_interrupted_download_resumes_inside_its_file(how, hub, cli, tmp_path
     wait_until(lambda: any(p.stat().st_size for p in tmp_path.glob(f"m/.*/*{SHARD}")))
     process.send_signal(how)
     assert process.wait() == (5 if how == signal.SIGINT else -how)
-    (tmp_path / "m" / f".{'0' * 32}.partial").touch()  # as a kill leaves while saving the sums
+    (tmp_path / "m" / f".{'0' * 32}.partial").mkdir()  # as a kill leaves while saving the sums
     assert f"{SHARD} is missing" in cli("verify", "m").out
     assert cli("download", hub.name, "m").status == 0 and starts(hub)[-1] > 0
     assert cli("verify", "m", "--deep").status == 0 and not list(tmp_path.glob("m/.*"))

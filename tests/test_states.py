@@ -66,7 +66,8 @@ def test_a_newer_format_asks_for_a_newer_k3tui(saved, k3, usual, monkeypatch):
 def test_a_save_clears_what_an_old_kill_left_and_nothing_else(saved, k3, usual):
     old, recent, others = (saved.with_name(f".{n}.partial") for n in ("a" * 32, "b" * 32, "mine"))
     for path in (old, recent, others):
-        path.touch()
+        path.mkdir()
+        (path / ".tmp1234").touch()
     for path in (old, others):
         os.utime(path, (0, 0))
     k3.save_state(usual.job.state, saved)
@@ -84,3 +85,4 @@ def test_a_failed_save_leaves_the_earlier_file(saved, k3, usual, monkeypatch):
         k3.save_state(usual.job.state, saved)
     assert saved.read_bytes() == before
     assert [path.name for path in saved.parent.iterdir() if path.is_file()] == ["state"]
+    assert not list(saved.parent.glob(".*"))

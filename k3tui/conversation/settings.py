@@ -125,6 +125,5 @@ def remember(changes: dict[str, Any]) -> None:
             document.pop(key, None)
         else:
             document[key] = value
-    with replacing(config_path()) as partial:
-        config_dir().mkdir(parents=True, exist_ok=True)
+    with replacing(config_path(), make_folder=True) as partial:
         partial.write_text(tomlkit.dumps(document), encoding="utf-8", errors="replace")

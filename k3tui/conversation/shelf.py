@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from k3tui.engine.state import State
-from k3tui.files import free_space, writing
+from k3tui.files import free_space, remove_partials, writing
 from k3tui.models.model import Model
 from k3tui.units import MB
 
@@ -22,9 +22,8 @@ class Shelf:
     def __init__(self, folder: Path | None, cap: int) -> None:
         self._folder, self._cap = folder, cap
         self._passing: Path | None = None  # saved on the way to somewhere
-        for leftover in folder.glob(".*") if folder else []:  # of a save that was killed
-            with suppress(OSError):
-                leftover.unlink()
+        if folder:
+            remove_partials(folder)
 
     def leading_to(self, ids: list[int]) -> Iterator[tuple[int, Path]]:
         """Each State on the way to `ids`, furthest first, with the count of ids that it covers."""

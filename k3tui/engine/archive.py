@@ -38,7 +38,6 @@ def write_safetensors(path: Path, arrays: Arrays, metadata: dict[str, str] | Non
         for name, array in arrays.items()
     }
     with replacing(path) as partial:
-        partial.touch()  # the system explains a bad folder better than the library does
         try:
             serialize_file(specs, partial, metadata)
         except SafetensorError as error:

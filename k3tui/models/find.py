@@ -94,6 +94,5 @@ def remember_pack(checkpoint: Checkpoint, folder: Path) -> None:
         with writing(pointer):
             pointer.unlink(missing_ok=True)
         return
-    with replacing(pointer) as partial:
-        pointer.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(pointer, make_folder=True) as partial:
         partial.write_text(json.dumps({"version": 1, "folder": str(folder.absolute())}))

@@ -3,6 +3,7 @@
 They only save time: any of them can be computed again from its ids, to the same bits. An entry is
 used only with the very weights that computed it. The server's entries are kept apart from all
 others, since how much of a prompt was cached would tell its clients what the owner has written.
+So that they cannot learn each other's text a token at a time, they share prefixes in whole blocks.
 """
 
 import hashlib
@@ -30,6 +31,7 @@ from k3tui.validation import checked, wrong
 DEFAULT_CAP = 10 * GB
 _SHARED = "shared"  # the folder of `run` and the Python API
 _SERVER = "server"
+_SERVER_BLOCK = 32  # tokens
 _MAX_ANONYMOUS = 256  # entries that belong to no session, so that a search stays quick
 _MIN_FREE_SPACE = 100 * MB  # left on the disk, for the text of sessions
 _MIN_POSITIONS = 32  # an entry must save this many,
@@ -78,6 +80,7 @@ class StateCache:
         self._root = data_dir() / "states"
         self.shared_folder = self._root / _SHARED
         self.folder = folder or self.shared_folder
+        self.block = 1  # a State that is used only in part is used for a multiple of so many ids
         self._locks: WeakKeyDictionary[State, _EntryLock] = WeakKeyDictionary()
         # Each with its file's inode. That of other weights is None.
         self._headers: dict[Path, tuple[int, StateHeader | None]] = {}
@@ -90,6 +93,7 @@ class StateCache:
         """A cache that searches only the server's entries, which no other cache searches."""
         cache = cls(model, cap)
         cache.folder = cache._root / _SERVER
+        cache.block = _SERVER_BLOCK
         return cache
 
     # ---- Finding ----
@@ -129,6 +133,7 @@ class StateCache:
         if not self.model.rewinds:
             return PrefixMatch()
         kept = min(common_length(header.ids, ids), header.computed, len(ids) - 1)
+        kept -= kept % self.block
         return PrefixMatch(kept, kept, path)
 
     def _entries(self, ids: list[int]) -> Iterator[tuple[Path, StateHeader]]:
@@ -251,8 +256,10 @@ class StateCache:
             self._notify_once(f"The text is safe, but its state was not saved. {error}")
             return
         for path, other in others:
-            # A State that can be rewound stands for all of its prefixes.
-            superseded = state.rewinds or (earlier and earlier.interim and path == earlier.path)
+            if earlier and path == earlier.path:
+                superseded = state.rewinds or earlier.interim
+            else:  # a State that can be rewound to any position stands for all of its prefixes
+                superseded = state.rewinds and self.block == 1
             if superseded and path.parent == self.folder and _is_prefix(other, ids):
                 _evict(path)
 

@@ -43,6 +43,11 @@ class StateManager:
         begun = slot.state or slot.swap or slot.output.generated or self.has_checkpoint(slot)
         return not (begun or slot.has_hooks)
 
+    @property
+    def prefix_block(self) -> int:
+        """Prompts that differ share a multiple of so many ids."""
+        return self._cache.block if self._cache else 1
+
     def reusable(self, slot: Slot, *, search_cache: bool = True) -> float:
         """The positions that a slot would start with, apart from a prefix. It loads no State."""
         if state := slot.state:

@@ -10,11 +10,16 @@ from urllib.parse import unquote, urlsplit
 from helpers import PATIENCE
 
 LISTING = "the listing"
+VISION = "model-00015-of-000014.safetensors"  # which the `hub` fixture adds to the demo
 PAGE = (200, {"Content-Type": "text/html; charset=utf-8"}, b"<html>Please sign in</html>")
 
 
 def is_large(name):
     return name.endswith(".safetensors")
+
+
+def shards_fetched(hub):
+    return sorted(name for name, _ in hub.transfers if is_large(name))
 
 
 def git_sum(data):

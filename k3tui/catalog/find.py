@@ -4,9 +4,12 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from k3tui.catalog.releases import release_name, repository_of
-from k3tui.checkpoint.config import is_draft_model, read_config
+from k3tui.catalog.sums import DownloadRecord
+from k3tui.checkpoint.config import Config, is_draft_model, read_config
+from k3tui.checkpoint.shards import list_shards
 from k3tui.errors import K3Error, ModelError
 from k3tui.files import data_dir, read_model_json
 
@@ -109,3 +112,26 @@ def holds_draft_model(folder: Path) -> bool:
 def repository_in(home: Path) -> str:
     """The repository that a folder is named after, in the data folder or the Hub's cache."""
     return home.name.removeprefix("models--").replace("--", "/", 1)
+
+
+class Origin(NamedTuple):
+    repository: str
+    revision: str
+
+
+def origin_of(folder: Path) -> Origin | None:
+    """Where a model came from, if k3tui downloaded it or it lies in the Hub's cache."""
+    record = DownloadRecord.read(folder)
+    if record:
+        return Origin(record.repository, record.revision)
+    folder = folder.absolute()
+    if folder.parent.name == "snapshots":
+        return Origin(repository_in(folder.parents[1]), folder.name)
+    return None
+
+
+def has_shards(folder: Path, config: Config) -> bool:
+    """Whether a folder has every file of weights that the config's layers need."""
+    with suppress(K3Error):
+        return all((folder / name).exists() for name in list_shards(folder, config))
+    return False

@@ -47,9 +47,11 @@ class ReleaseCheckpoint(Checkpoint):
         spans = [(0, 0, math.prod(shape) * element_bytes) for _, shape in parts]
         self.experts = [np.broadcast_to(spans, (n, len(spans), 3)) for n in self.expert_counts]
 
+        shapes = {weight.name: weight.shape for _, weight in self.weights()}
+        shapes[config.names.embedding] = (config.vocabulary, config.hidden)
         self.tensors = {
-            weight.name: Tensor(0, 0, 2 * math.prod(weight.shape), "BF16", weight.shape)
-            for _, weight in self.weights()
+            name: Tensor(0, 0, 2 * math.prod(shape), "BF16", shape)
+            for name, shape in shapes.items()
         }
 
 

@@ -27,6 +27,12 @@ RELEASES = {
         shapes.SMOLLM2,
         revision="12fd25f77366fa6b3b4b768ec3050bf629380bac",
     ),
+    "smollm2-1.7b": Release(
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        3.42 * GB,
+        shapes.SMOLLM2_LARGE,
+        revision="31b70e2e869a7173562077fd711b654946d38674",
+    ),
     LAPTOP_MODEL: Release(
         "inclusionAI/Ling-3.0-tiny",
         15.8 * GB,

@@ -16,6 +16,14 @@ SMOLLM2: Fields = {
     "hidden_act": "silu",
 }
 
+SMOLLM2_LARGE = SMOLLM2 | {
+    "num_hidden_layers": 24,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+}
+
 
 def qwen3(layers: int, hidden: int, width: int, heads: int) -> Fields:
     return SMOLLM2 | {

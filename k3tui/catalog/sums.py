@@ -109,3 +109,19 @@ def checked_sha256(path: Path, stated: str | None, advance: Advance = lambda _: 
             digest.update(block)
         advance(len(block))
     return digests[0].hexdigest() if stated in (None, digests[-1].hexdigest()) else None
+
+
+def file_sha256(path: Path, report: Report) -> str:
+    """A file's SHA-256. It is remembered until the file changes."""
+    stamp = Stamp.of(path)
+    found = known_sum(stamp.key)
+    if found:
+        return found
+    digest = hashlib.sha256()
+    done = 0
+    for block in read_blocks(path):
+        digest.update(block)
+        done += len(block)
+        report(f"Hashing {path.name}", done / stamp.size)
+    remember_sum(stamp.key, digest.hexdigest())
+    return digest.hexdigest()

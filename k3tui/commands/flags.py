@@ -122,8 +122,13 @@ def _shard(whole: str) -> Argument:
 VERSION = Argument("--version", None, None, action="version", version=f"k3tui {__version__}")
 
 _PRESETS = "ultra, laptop, desktop, workstation, server, max or auto (the default)"
+_BUDGET = OneOf(
+    Argument("--preset NAME", str, _PRESETS),
+    Argument("--memory SIZE", parse_size, "cap the process's RSS, as in 8GB"),
+)
 _THREADS = Argument("--threads N", parse_integer, "by default, one for each usable core")
 _NO_PACK = _switch("--no-pack", "read the shards even if the model has been packed")
+_NO_MIRRORS = _switch("--no-mirrors", "leave the remembered mirrors alone")
 _NO_CACHE = _switch("--no-cache", "neither use nor save cached States")
 _CONTEXT = Argument(
     "--context N", parse_integer, "predict for a conversation of N tokens", default=0
@@ -132,10 +137,7 @@ _SESSION = Argument("session", _text, "its number or title; or number:N, title:T
 
 _ENGINE = Group(
     "memory and files",
-    OneOf(
-        Argument("--preset NAME", str, _PRESETS),
-        Argument("--memory SIZE", parse_size, "cap the process's RSS, as in 8GB"),
-    ),
+    _BUDGET,
     Argument("--trunk-gb X", _size_or_auto, "cap the pinned layers"),
     Argument("--cache-gb X", _size_or_auto, "the memory for cached experts"),
     _THREADS,
@@ -143,7 +145,7 @@ _ENGINE = Group(
     _NO_PACK,
     OneOf(
         _repeated("--mirror DIR", Path, "also read a copy there, from now on"),
-        _switch("--no-mirrors", "leave the remembered mirrors alone"),
+        _NO_MIRRORS,
     ),
     Argument("--draft MODEL", str, "a draft model, such as kimi-k3-draft: the same text sooner"),
     Argument("--tok DIR", Path, "take the tokenizer from this folder"),
@@ -235,7 +237,7 @@ _RUN = Command(
         Argument("--load-state FILE", Path, "go on from there; with no prompt, finish its job"),
         Argument("--session NAME", _text, "store each answer as a conversation for the app"),
         _NO_CACHE,
-        _switch("--quiet", "report nothing but errors and reasoning"),
+        _switch("--quiet", "report no estimate, progress or summary"),
         _switch("--list-presets", "show what each preset would do, and exit"),
         _switch("--incremental", "accepted, and always so"),
     ),
@@ -275,7 +277,7 @@ _PERPLEXITY = Command(
         Argument("--save-logits FILE", Path, "log-probabilities, as llama-perplexity saves them"),
         Argument("--against FILE", Path, "measure the divergence from such a file"),
         *_ROUTING,
-        _switch("--quiet", "report nothing but the figures"),
+        _switch("--quiet", "report no estimate or progress"),
     ),
     _ENGINE,
 )
@@ -347,6 +349,15 @@ _VERIFY = Command(
     _switch("--deep", "also hash the shards, and check every scale and tile, and the pack"),
 )
 
+_SELFTEST = Command(
+    "check a model's output against known answers, and print a report",
+    *_model(),
+    _BUDGET,
+    _THREADS,
+    _NO_PACK,
+    _NO_MIRRORS,
+)
+
 _PACK = Command(
     "pack a model's trunk losslessly, for more speed",
     *_model(),
@@ -392,6 +403,7 @@ COMMANDS = {
     "doctor": _DOCTOR,
     "download": _DOWNLOAD,
     "verify": _VERIFY,
+    "selftest": _SELFTEST,
     "info": Command(
         "describe a model, and what each preset does with it", *_model(), _CONTEXT, _ENGINE
     ),

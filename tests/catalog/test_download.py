@@ -3,71 +3,27 @@ import json
 import re
 import signal
 import sys
-import threading
 import time
 from email.utils import formatdate
 from pathlib import Path
 
 import pytest
 from helpers import DATA, DEMO, K31, LLAMA, PATIENCE, arrays_of, spawn, wait_until
-from hub import LISTING, PAGE, Hub, xet_hash
-from huggingface_hub import close_session, constants, hf_hub_download, hf_hub_url
+from hub import LISTING, PAGE, VISION, shards_fetched, xet_hash
+from huggingface_hub import close_session, constants, hf_hub_download
 from vision_models import ENCODER_SHARDS, PLAIN
 
 from k3tui import Model
 from k3tui.catalog.download import folders
-from k3tui.catalog.download.retries import Retries
 from k3tui.catalog.find import find_folder, known_models
 from k3tui.catalog.releases import DRAFT_RELEASES, RELEASES
 from k3tui.catalog.shard_writer import write_shard
 from k3tui.catalog.sums import RECORD
 from k3tui.checkpoint.file_sums import Stamp, known_sum
+from k3tui.checkpoint.shards import INDEX
 from k3tui.storage import pack
 
-SHARD, VISION = "model-00003-of-000014.safetensors", "model-00015-of-000014.safetensors"
-INDEX = "model.safetensors.index.json"
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    files = {path.name: path.read_bytes() for path in DEMO.iterdir()}
-    index = json.loads(files[INDEX])
-    index["weight_map"]["vision_tower.patch.weight"] = VISION
-    server = Hub()
-    server.files = {
-        **files,
-        INDEX: json.dumps(index).encode(),
-        VISION: b"eyes",
-        "modeling.py": b"#",
-    }
-    server.commits[server.head] = server.files
-    for name, value in {
-        "HF_ENDPOINT": server.url,
-        "HF_HOME": tmp_path / "hf",
-        "HF_HUB_CACHE": tmp_path / "hf/hub",
-        "no_proxy": "127.0.0.1",
-    }.items():
-        monkeypatch.setenv(name, str(value))
-    monkeypatch.delenv("HF_TOKEN", raising=False)
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    assert hf_hub_url(server.name, SHARD).startswith(server.url)  # nothing leaves this machine
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "hf/token"))
-    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", PATIENCE)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf/hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    server.pauses = []
-    monkeypatch.setattr(Retries, "sleep", lambda _, seconds: server.pauses.append(seconds))
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    yield server
-    server.closing.set()
-    server.shutdown()
-    server.server_close()
-
-
-def shards_fetched(hub):
-    return sorted(name for name, _ in hub.transfers if name.endswith(".safetensors"))
+SHARD = "model-00003-of-000014.safetensors"
 
 
 def starts(hub):

@@ -23,7 +23,7 @@ from k3tui.validation import check_fields
 
 VERSION = 1
 MODES = ("continuation", "chat")
-THINKING = ("off", *EFFORTS)
+THINKING = ("default", "off", *EFFORTS[1:])  # the effort "none" is "off"
 DEFAULT_TOKENS = {"continuation": 200, "chat": 4096}
 
 # The settings that are passed to `build_request` as they are, and that it checks.
@@ -53,7 +53,7 @@ class Settings:
     # The rest belong to a session, which takes them from here when something is first sent in it.
     mode: Annotated[str | None, "text in quotes"] = None
     system: _Text = ""
-    thinking: _Text = "max"
+    thinking: _Text = "default"
     max_tokens: _Count = None
     n: _Count = None
     image_tokens: _Count = None
@@ -61,6 +61,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.thinking == "none":
+            object.__setattr__(self, "thinking", "off")
         for key, choices in _CHOICES.items():
             value = getattr(self, key)
             if value is not None and value not in choices:

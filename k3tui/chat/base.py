@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
 from k3tui.chat.grammar import FunctionSchemas, Grammar
-from k3tui.chat.messages import Chat, Message
+from k3tui.chat.messages import Chat, Message, nearest_effort
 from k3tui.chat.parser import ReplyParser
 from k3tui.chat.tool_use import ToolUse
 from k3tui.chat.tools import CallLog
@@ -35,6 +36,8 @@ class ChatFormat(ABC):
     """
 
     supports_images = False
+    efforts: Sequence[str] = ("low", "high", "max")  # `chat` has the nearest to the one asked for
+    default_effort = "max"
 
     def __init__(
         self,
@@ -45,7 +48,9 @@ class ChatFormat(ABC):
         encode_image: ImageEncoder | None,
     ) -> None:
         self.tokenizer = tokenizer
-        self.chat = chat
+        self.chat = chat.with_default_effort(self.default_effort)
+        if self.chat.effort:
+            self.chat = replace(self.chat, effort=nearest_effort(self.chat.effort, self.efforts))
         self.allow_control = allow_control
         self.tool_use = tool_use
         self.encode_image = encode_image if self.supports_images else None

@@ -12,7 +12,7 @@ from k3tui.units import suggest
 from k3tui.validation import check_fields
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-EFFORTS = ("low", "high", "max")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 _ONLY_FROM = {"tool_calls": "assistant", "tool_call_id": "tool", "tools": "system"}
 _Text = Annotated[str, "a string"]
@@ -89,14 +89,36 @@ class Message:
         return "system" if self.role == "developer" else self.role
 
 
+class _DefaultEffort(str):
+    """The effort of a Chat that was given none. It equals "max", which is K3's default."""
+
+
 @dataclass(frozen=True)
 class Chat:
-    """How the model is to think, if it can. With an `effort` of None, it is told none."""
+    """How the model is to think, if it can.
+
+    Without an `effort`, the model has its own default. With None, K3 is told no effort at all.
+    The effort "none" turns thinking off.
+    """
 
     thinking: Annotated[bool, "true or false"] = True
-    effort: Annotated[str | None, "a string"] = "max"
+    effort: Annotated[str | None, "a string"] = _DefaultEffort("max")
 
     def __post_init__(self) -> None:
         check_fields(self)
         if self.effort is not None and self.effort not in EFFORTS:
             raise UsageError(f"{self.effort!r} is not a thinking effort. Use {', '.join(EFFORTS)}.")
+        if self.effort == "none":
+            object.__setattr__(self, "thinking", False)
+            object.__setattr__(self, "effort", None)
+
+    def with_default_effort(self, effort: str) -> "Chat":
+        """A copy that has this effort, if it was given none."""
+        return replace(self, effort=effort) if isinstance(self.effort, _DefaultEffort) else self
+
+
+def nearest_effort(effort: str, available: Sequence[str]) -> str:
+    """The available effort that is nearest to this one. Of two equally near, it is the higher."""
+    wanted = EFFORTS.index(effort)
+    ranks = sorted(map(EFFORTS.index, available), reverse=True)
+    return EFFORTS[min(ranks, key=lambda rank: abs(rank - wanted))]

@@ -14,7 +14,7 @@ from k3tui.images.image import Image, Tokens
 from k3tui.model import Model, check_ids
 from k3tui.request.image_files import ImageFiles
 from k3tui.request.messages import parse_images, parse_messages, parse_system
-from k3tui.request.prompt import default_stop_ids
+from k3tui.request.prompt import default_stop_ids, resolve_chat
 from k3tui.request.request import DEFAULT_TOKENS, PromptInput, Request
 from k3tui.sampling import Sampling, without_sentinels
 from k3tui.validation import checked
@@ -64,7 +64,7 @@ def build_request(
     which it will continue.
     """
     fields = _typed(merge(*layers))
-    chat = _chat(fields, earlier_chat)
+    chat = _chat(fields, model, earlier_chat)
     passed_on = _given(fields, *_PASSED_ON)
     if not chat:
         passed_on.pop("thinking_budget", None)
@@ -120,7 +120,7 @@ def resumed_request(
     if count_prompts(layer):
         return None
     fields = _typed(merge(layer))
-    if _chat(fields, earlier_chat) not in (None, earlier_chat) or "system" in fields:
+    if _chat(fields, model, earlier_chat) not in (None, earlier_chat) or "system" in fields:
         raise UsageError("That reply has begun, so how it was asked for cannot change now.")
     if saved and fields.get("gen") in (None, saved.max_tokens):
         unchanged = dict.fromkeys(["gen", "chat", "no_think", "thinking_effort"])
@@ -194,13 +194,17 @@ def _sampling(fields: Layer, default: Sampling) -> Sampling:
     return replace(sampling, **greedy) if fields.get("greedy") else sampling
 
 
-def _chat(fields: Layer, earlier: Chat | None) -> Chat | None:
+def _chat(fields: Layer, model: Model | None, earlier: Chat | None) -> Chat | None:
     if not is_chat(fields):
         return None
-    chat = earlier or Chat()
+    chat = earlier
     if "thinking_effort" in fields:
         chat = Chat(effort=fields["thinking_effort"])
-    return Chat(thinking=False, effort=None) if fields.get("no_think") else chat
+    if fields.get("no_think"):
+        chat = Chat(thinking=False, effort=None)
+    elif "no_think" in fields and not chat:
+        chat = Chat()  # thinking is asked for, which is not every model's default
+    return resolve_chat(model, chat)
 
 
 def _prompt(fields: Layer) -> PromptInput:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from k3tui.chat.base import ChatFormat, split_assistant_prefix
 from k3tui.chat.detokenizer import Detokenizer
-from k3tui.chat.formats import chat_format, turn_end_ids
+from k3tui.chat.formats import chat_format, default_chat, turn_end_ids
 from k3tui.chat.formats.template.clock import Clock
 from k3tui.chat.images import image_ids
 from k3tui.chat.messages import Chat, Message
@@ -102,6 +102,12 @@ def format_of(model: Model, request: Request, chat: Chat | None) -> ChatFormat |
     return _format(model, request, chat) if chat else None
 
 
+def resolve_chat(model: Model | None, chat: Chat | None) -> Chat:
+    """A chat's thinking options, with the model's defaults for whatever is not stated."""
+    default = default_chat(model.tokenizer) if model and model.tokenizer else Chat(effort="max")
+    return chat.with_default_effort(default.effort or "max") if chat else default
+
+
 def default_stop_ids(model: Model, chat: Chat | None) -> frozenset[int]:
     """The model's stop ids, and in a chat the token that ends a turn if they lack it.
 
@@ -156,7 +162,7 @@ def _encode_plain(model: Model, request: Request, new: list[int], history: Histo
     if not ids:
         raise UsageError("The prompt is empty. Give the model something to continue.")
     if new or history.reply_start is None:
-        prompt = Prompt(ids, len(ids), chat=request.chat)
+        prompt = Prompt(ids, len(ids), chat=request.chat and resolve_chat(model, request.chat))
     else:
         prompt = Prompt(ids, history.reply_start, chat=history.chat, messages=history.messages)
     return replace(prompt, start=len(history.ids), format=format_of(model, request, prompt.chat))
@@ -165,7 +171,7 @@ def _encode_plain(model: Model, request: Request, new: list[int], history: Histo
 def _encode_chat(
     model: Model, request: Request, messages: list[Message], history: History, clock: Clock
 ) -> Prompt:
-    chat = request.chat or history.chat or Chat()
+    chat = resolve_chat(model, request.chat or history.chat)
     form = _format(model, request, chat, clock)
     messages = place_reasoning(messages, form.tokenizer)
     _check_messages(model, request, form, messages)

@@ -33,6 +33,7 @@ from k3tui.screens.sessions import SessionScreen
 from k3tui.screens.settings import SettingsScreen
 from k3tui.screens.turns import EditScreen, TurnScreen
 from k3tui.screens.variants import VARIANTS, VariantScreen
+from k3tui.sessions.conversation import resolve_thinking
 from k3tui.sessions.costs import branch_cost, edit_cost, preview, reencode_cost
 from k3tui.sessions.mentions import attached
 from k3tui.sessions.replies import LONG_SECONDS
@@ -764,6 +765,8 @@ class MainScreen(Screen[None]):
         if prompt_changes and controller.session.path and controller.setup.chat:
             self._require_idle()
             setup = replace(controller.setup, **prompt_changes)
+            if setup.thinking:
+                setup = replace(setup, thinking=resolve_thinking(setup.thinking, controller.model))
             message = (
                 "That changes how the prompt begins, so all of this chat must be computed again: "
                 f"{reencode_cost(controller.conversation, setup)}. The present branch is kept."

@@ -17,6 +17,7 @@ from k3tui.errors import UsageError
 from k3tui.sampling import DEFAULT_SAMPLING
 from k3tui.screens.controller import Controller
 from k3tui.screens.dialogs import Dialog, plain
+from k3tui.sessions.conversation import resolve_thinking
 from k3tui.units import parse_integer, parse_number
 from k3tui.widgets.fields import LineField, TextField
 
@@ -74,7 +75,7 @@ _FIELDS = {
         "Control tokens", "Whether typed text like <|open|> becomes the control token it spells."
     ),
     "mode": _Field("Mode", "A change of mode starts a new session."),
-    "thinking": _Field("Thinking", "How hard the model reasons in a chat."),
+    "thinking": _Field("Thinking", "How hard the model reasons. It takes the nearest that it has."),
     "thinking_budget": _Field(
         "Thinking budget", "In a chat, the reasoning is closed after so many tokens.", parse_integer
     ),
@@ -111,11 +112,13 @@ class SettingsScreen(Dialog[dict[str, Any]]):
         super().__init__()
         self._controller = controller
         setup = controller.setup
+        model = controller.model
         self._settings = replace(controller.session_settings, mode=setup.mode)
         if setup.chat:
-            thinking = setup.thinking or "max"
+            thinking = self._settings.thinking
+            if resolve_thinking(thinking, model) != setup.thinking:
+                thinking = setup.thinking or "default"
             self._settings = replace(self._settings, system=setup.system, thinking=thinking)
-        model = controller.model
         self._placeholders = vars(model.default_sampling if model else DEFAULT_SAMPLING) | {
             "seed": "random",
             "n": 1,

@@ -9,7 +9,7 @@ from k3tui.errors import UsageError
 from k3tui.generation.job import Job
 from k3tui.images.image import Image
 from k3tui.model import Model, Sameness, new_seed
-from k3tui.request.prompt import default_stop_ids, restore_prompt
+from k3tui.request.prompt import default_stop_ids, resolve_chat, restore_prompt
 from k3tui.request.request import Request
 from k3tui.scheduler.state_cache import StateCache
 from k3tui.sessions.composer import Composer
@@ -26,7 +26,16 @@ def current_setup(session: Session, settings: Settings, model: Model | None) -> 
         return session.path[-1].setup
     # A model that is tuned to chat may answer plain text with nothing.
     chat = settings.mode == "chat" if settings.mode else model is not None and is_tuned(model)
-    return Setup(True, settings.system, settings.thinking) if chat else Setup()
+    if not chat:
+        return Setup()
+    return Setup(True, settings.system, resolve_thinking(settings.thinking, model))
+
+
+def resolve_thinking(setting: str, model: Model | None) -> str | None:
+    """The `thinking` of a Setup, for the setting of that name."""
+    if setting != "default":
+        return setting
+    return Setup.from_chat(resolve_chat(model, None), "").thinking
 
 
 class Conversation:
@@ -92,7 +101,10 @@ class Conversation:
     def ensure_vocabulary(self) -> None:
         """Re-encodes the path if it has another tokenizer's ids."""
         if self.has_other_vocabulary:
-            self.reencode(self.setup)
+            setup = self.setup
+            if setup.chat and self.session.settings.get("thinking") == "default":
+                setup = replace(setup, thinking=resolve_thinking("default", self.model))
+            self.reencode(setup)
             self.model.notices.append("This model has another vocabulary, so it gets a new branch.")
 
     def import_job(self, job: Job) -> None:

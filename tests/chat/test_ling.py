@@ -139,16 +139,23 @@ def test_an_assistant_prefix_is_left_open(thinking, prefix, ending, tokenizer, f
     assert tokenizer.decode(encoded.ids).endswith(f"<role>ASSISTANT</role>\n{ending}")
 
 
+def test_every_effort_but_none_is_thinking_on(format_of):
+    def ids(**chat):
+        return format_of(**chat).encode_chat([ASK]).ids
+
+    assert ids(effort="minimal") == ids(effort="xhigh") == ids()
+    assert ids(effort="none") == ids(thinking=False) != ids()
+
+
 @pytest.mark.parametrize(
-    ("chat", "message", "named"),
+    ("message", "named"),
     [
-        ({"effort": "low"}, ASK, "effort"),
-        ({}, Message("user", "", name="Ann"), "name"),
-        ({}, Message("user", "", "Hm"), "reasoning"),
-        ({}, Message("system", "", tools=tuple(TOOLS)), "tools in a message"),
-        ({}, Message("assistant", "", tool_calls=[("tide", "[1]", "")]), "JSON object"),
+        (Message("user", "", name="Ann"), "name"),
+        (Message("user", "", "Hm"), "reasoning"),
+        (Message("system", "", tools=tuple(TOOLS)), "tools in a message"),
+        (Message("assistant", "", tool_calls=[("tide", "[1]", "")]), "JSON object"),
     ],
 )
-def test_what_has_no_place_is_refused(chat, message, named, format_of):
+def test_what_has_no_place_is_refused(message, named, format_of):
     with pytest.raises(UsageError, match=named):
-        format_of(**chat).encode([message, ASK])
+        format_of().encode([message, ASK])

@@ -141,7 +141,7 @@ def test_a_json_array_is_a_batch(batch):
         ({"max_tokens": 5, "gen": 6}, "max_tokens and gen disagree"),
         ({"stop": ""}, "stop is [''], but should be"),
         ({"logit_bias": {"a": 1}}, "a table of token ids"),
-        ({"reasoning_effort": "medium"}, "not a thinking effort"),
+        ({"reasoning_effort": "utmost"}, "not a thinking effort"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "data URL"),
     ],
 )

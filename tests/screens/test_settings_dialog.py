@@ -13,17 +13,14 @@ from k3tui.config import load_settings
 def test_a_setting_that_forces_a_recompute_says_so_first():
     async def script(pilot, main):
         await send(pilot, "Tell me a tale about a fox.")
-        for answer, thinking in (("escape", "max"), ("enter", "off")):
+        for answer, thinking, setting in (("escape", "max", "default"), ("enter", "off", "off")):
             await pilot.press("f5")
             pilot.app.screen.query_one("#thinking").value = "off"
             await pilot.press("ctrl+s")
             await sees(pilot, "A full recompute")
             await pilot.press(answer)
-            assert (
-                main.controller.setup.thinking
-                == main.controller.session_settings.thinking
-                == thinking
-            )
+            assert main.controller.setup.thinking == thinking
+            assert main.controller.session_settings.thinking == setting
 
     drive(script, new_app(mode="chat"))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from k3tui.chat.base import ChatFormat
 from k3tui.chat.formats import chat_format
-from k3tui.chat.messages import EFFORTS, Chat, Message
+from k3tui.chat.messages import Chat, Message
 from k3tui.tokenizer import Tokenizer
 from k3tui.tokenizer.kimi import CONTROL_TOKENS, PATTERN
 
@@ -106,7 +106,8 @@ class Rows:
     def _chat(self) -> list[int]:
         choose = self._random.choice
         thinking = self._random.random() < 0.75
-        chat = chat_format(self._tokenizer, Chat(thinking, choose([*EFFORTS, "max", None])))
+        effort = choose(["low", "high", "max", "max", None])
+        chat = chat_format(self._tokenizer, Chat(thinking, effort))
         messages = []
         if self._random.random() < 0.2:
             messages.append(Message("system", choose(SYSTEM_PROMPTS)))

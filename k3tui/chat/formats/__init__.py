@@ -56,6 +56,11 @@ def built_in_format(tokenizer: Tokenizer) -> type[ChatFormat] | None:
     return next((each for each in _BUILT_IN if each.matches(tokenizer)), None)
 
 
+def default_chat(tokenizer: Tokenizer) -> Chat:
+    """How the model thinks if a request says nothing about that."""
+    return Chat(effort=(built_in_format(tokenizer) or ChatFormat).default_effort)
+
+
 def turn_end_ids(tokenizer: Tokenizer) -> list[int]:
     """The control tokens that close an assistant's message. A reply is over at any of them."""
     built_in = built_in_format(tokenizer)

@@ -25,7 +25,7 @@ from k3tui.chat.formats.ling.calls import (
 from k3tui.chat.formats.tagged_calls import CALL, CALL_END, TaggedCallParser
 from k3tui.chat.formats.think import THINK, THINK_END, ThinkParser
 from k3tui.chat.grammar import FunctionSchemas, Grammar
-from k3tui.chat.messages import Chat, Message
+from k3tui.chat.messages import Message
 from k3tui.chat.parser import ReplyParser
 from k3tui.chat.tools import ToolCall, json_text
 from k3tui.errors import UsageError
@@ -60,17 +60,14 @@ within the following XML format:
 
 
 class LingFormat(ChatFormat):
+    efforts = ("max",)  # its thinking is either on or off
+
     @classmethod
     def matches(cls, tokenizer: Tokenizer) -> bool:
         return tokenizer.controls.keys() >= {_ROLE, _ROLE_END, _END, THINK, THINK_END}
 
     def _set_up(self) -> None:
-        effort = self.chat.effort
-        if self.thinking and effort not in (None, Chat().effort):
-            raise UsageError(
-                f"Ling has no thinking effort, so {effort!r} cannot be honoured. "
-                "Leave the effort at its default, or turn thinking off."
-            )
+        """It has no option to refuse."""
 
     # ---- Replies ----
 

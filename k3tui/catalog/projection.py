@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from k3tui.catalog.releases import DRAFT_RELEASES, PACK_RATIO, RELEASES
-from k3tui.checkpoint import layout
+from k3tui.catalog.releases import DRAFT_RELEASES, RELEASES
+from k3tui.checkpoint import experts
 from k3tui.checkpoint.checkpoint import Checkpoint
 from k3tui.checkpoint.config import FAMILIES, Config
 from k3tui.checkpoint.headers import Tensor
 from k3tui.engine.acceptance import CHAT
 from k3tui.engine.memory import largest_fitting
+from k3tui.engine.packs import expected_sizes
 from k3tui.engine.perf.cost_model import CostModel, Drafts, Prediction
 from k3tui.engine.perf.rates import Rates
 from k3tui.engine.plan import Plan, Planner
@@ -39,12 +40,11 @@ class ReleaseCheckpoint(Checkpoint):
         self.paths = [self.folder]
         self.notices = []
 
-        expert_format, element_bytes = ("MXFP4", 1) if release.mxfp4 else ("BF16", 2)
+        storage = experts.Storage(experts.MXFP4 if release.mxfp4 else "BF16")
         moes = [config.moe_at(layer) for layer in range(config.layers)]
         self.expert_counts = [moe.experts if moe else 0 for moe in moes]
-        self.expert_formats = [expert_format if moe else "" for moe in moes]
-        parts = layout.expert_tensors(config, release.mxfp4)
-        spans = [(0, 0, math.prod(shape) * element_bytes) for _, shape in parts]
+        self.expert_storage = [storage if moe else None for moe in moes]
+        spans = [(0, 0, size) for size in experts.span_sizes(config, storage)]
         self.experts = [np.broadcast_to(spans, (n, len(spans), 3)) for n in self.expert_counts]
 
         shapes = {weight.name: weight.shape for _, weight in self.weights()}
@@ -79,7 +79,7 @@ class Projection:
         self.config = checkpoint.config
         trunk = cut_trunk(checkpoint)
         if packed:
-            trunk = replace(trunk, spans=(trunk.spans * (1, 0, PACK_RATIO)).astype(np.int64))
+            trunk = replace(trunk, spans=np.outer(expected_sizes(trunk), (0, 0, 1)))
         self.trunk_bytes = trunk.size  # with the head
         self.cost_model = CostModel(checkpoint, trunk, rates)
         self.cost_model.drafts = drafts

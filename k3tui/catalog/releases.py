@@ -6,8 +6,6 @@ from k3tui.catalog import shapes
 from k3tui.checkpoint.families.fields import Fields
 from k3tui.units import GB, MB, TB
 
-PACK_RATIO = 0.76  # a pack's size over that of the weights in it
-
 
 class Release(NamedTuple):
     repository: str

@@ -13,6 +13,7 @@ from k3tui.catalog.shapes import KIMI_K3, kimi_layers
 from k3tui.catalog.shard_writer import Noise, write_shard
 from k3tui.checkpoint import layout
 from k3tui.checkpoint.config import Config, read_config
+from k3tui.checkpoint.experts import MXFP4, Storage, tensors
 from k3tui.checkpoint.shards import INDEX
 from k3tui.files import writing
 from k3tui.reporter import Report, ignore_progress
@@ -76,9 +77,8 @@ def _shard(
         yield weight.name, _values(weight.name, weight.shape, noise)
     if not config.moe_at(layer):
         return
-    for expert in range(experts):
-        for part, shape in layout.expert_tensors(config, mxfp4):
-            yield layout.expert_prefix(config, layer, expert) + part, _values(part, shape, noise)
+    for part in tensors(config, Storage(MXFP4 if mxfp4 else "BF16"), layer, experts):
+        yield part.name, _values(part.name, part.shape, noise)
 
 
 def _values(name: str, shape: tuple[int, ...], noise: Noise) -> NDArray[Any]:

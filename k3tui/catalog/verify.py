@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from k3tui.catalog.find import holds_draft_model
 from k3tui.catalog.pack_check import check_pack, compare_pack
 from k3tui.catalog.pack_location import find_pack
@@ -14,6 +12,7 @@ from k3tui.catalog.zeros import allowed_zeros
 from k3tui.checkpoint.checkpoint import Checkpoint, read_span
 from k3tui.checkpoint.config import read_config
 from k3tui.checkpoint.draft_model import DraftCheckpoint
+from k3tui.checkpoint.experts import BIASES, MXFP4, SCALES, VALUES
 from k3tui.checkpoint.file_sums import Stamp, remember_sum
 from k3tui.checkpoint.headers import DamagedError, read_header
 from k3tui.checkpoint.identity import Identity
@@ -134,11 +133,13 @@ def _find_bad_values(
     With `deep` it reads all scales, and the start of each tile and of each matrix of an expert.
     Without, it reads only the last scales and the last matrix of each file.
     """
-    experts = np.concatenate(checkpoint.experts)
-    values = np.concatenate([cut_trunk(checkpoint).spans, experts[:, :3].reshape(-1, 3)])
-    scales = experts[:, 3:].reshape(-1, 3)
-    spans = [(*span, False) for span in values.tolist()]
-    spans += [(*span, True) for span in scales.tolist() if span[2]]
+    spans = [(*span, False) for span in cut_trunk(checkpoint).spans.tolist()]
+    for layer, storage in zip(checkpoint.experts, checkpoint.expert_storage, strict=True):
+        mxfp4 = storage is not None and storage.format == MXFP4
+        values = layer[:, VALUES:SCALES].reshape(-1, 3).tolist()
+        scales = layer[:, SCALES:BIASES].reshape(-1, 3).tolist()
+        spans += [(*span, False) for span in values]
+        spans += [(*span, mxfp4) for span in scales if span[2]]
     spans.sort()
     if not deep:
         last_of_each_kind = {(span[0], span[3]): span for span in spans}

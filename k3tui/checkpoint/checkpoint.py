@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from k3tui import __version__
-from k3tui.checkpoint import layout
+from k3tui.checkpoint import experts, layout
 from k3tui.checkpoint.archive import Archive, write_archive
 from k3tui.checkpoint.config import Config, is_draft_model, read_config, with_generation_config
 from k3tui.checkpoint.headers import Tensor
@@ -27,6 +27,7 @@ from k3tui.files import cache_dir, read_model_json
 from k3tui.system import avoid_read_ahead, drop_cached_pages, trim_heap
 
 _WORTH_CACHING = 1000  # experts, from which the index is cached
+_INDEX_VERSION = 2
 
 
 class _IndexSummary(msgspec.Struct):
@@ -37,7 +38,7 @@ class _IndexSummary(msgspec.Struct):
     files: list[str]
     tensors: dict[str, Tensor]
     expert_counts: list[int]
-    expert_formats: list[str]
+    expert_storage: list[experts.Storage | None]
 
 
 class TensorFiles(ABC):
@@ -89,19 +90,19 @@ class Checkpoint(TensorFiles):
             )
         self.config = with_generation_config(described, folder)
         self.prefix = self.config.prefix
-        summary, experts = _cached_index(folder, self.config)
+        summary, spans = _cached_index(folder, self.config)
         self.paths = [folder / name for name in summary.files]
         self.fingerprint = summary.fingerprint
         self.tensors = summary.tensors
-        self.expert_formats = summary.expert_formats
+        self.expert_storage = summary.expert_storage
         self.expert_counts = summary.expert_counts
-        # For each layer: [expert][tensor](file, offset, size), as k3_expert has them.
-        self.experts = np.split(experts, np.cumsum(self.expert_counts)[:-1])
+        # For each layer: [expert][span](file, offset, size), as k3_moe has them.
+        self.experts = np.split(spans, np.cumsum(self.expert_counts)[:-1])
 
     @property
     def size(self) -> int:
-        experts = sum(int(layer[..., 2].sum()) for layer in self.experts)
-        return experts + sum(tensor.size for tensor in self.tensors.values())
+        routed = sum(int(layer[..., 2].sum()) for layer in self.experts)
+        return routed + sum(tensor.size for tensor in self.tensors.values())
 
     @cached_property
     def expert_sizes(self) -> list[int]:
@@ -116,13 +117,14 @@ class Checkpoint(TensorFiles):
 
     def name_at(self, file: int, offset: int) -> str:
         """The name of the tensor that holds a byte of a shard, which may be an expert's."""
-        for layer, spans in enumerate(self.experts):
+        for layer, storage in enumerate(self.expert_storage):
+            spans = self.experts[layer]
             within = offset - spans[..., 1]
             found = (spans[..., 0] == file) & (within >= 0) & (within < spans[..., 2])
-            parts = layout.expert_tensors(self.config, self.expert_formats[layer] == "MXFP4")
-            for expert, part in np.argwhere(found).tolist():
-                prefix = self.config.prefix + layout.expert_prefix(self.config, layer, expert)
-                return prefix + parts[int(part)][0]
+            if storage and found.any():
+                expert, span = np.argwhere(found)[0].tolist()
+                part = next(p for p in experts.parts(self.config, storage) if span in p.spans)
+                return self.prefix + experts.prefix(self.config, storage, layer, expert) + part.name
         return super().name_at(file, offset)
 
 
@@ -156,7 +158,7 @@ def _stamp(folder: Path, config: Config) -> str:
         with suppress(OSError):
             stat = path.stat()
             stats.append((path.name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    described = [__version__, config.arithmetic(), config.prefix, stats]
+    described = [__version__, config.arithmetic(), config.prefix, config.block_fp8, stats]
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 
 
@@ -165,22 +167,22 @@ def _cached_index(folder: Path, config: Config) -> tuple[_IndexSummary, NDArray[
     path = cache_dir() / "surveys" / f"{place}-{config.layers}"
     stamp = _stamp(folder, config)
     with suppress(K3Error, OSError):
-        archive = Archive(path, "survey", 1)
+        archive = Archive(path, "survey", _INDEX_VERSION)
         summary = archive.metadata(_IndexSummary)
-        experts = archive.read("experts")
+        spans = archive.read("experts")
         archive.finish()
         if summary.stamp == stamp:
-            return summary, experts
+            return summary, spans
 
     # As text, the result holds on to none of the memory that half a million tensors took.
-    text, experts = _index(folder, config, stamp)
+    text, spans = _index(folder, config, stamp)
     trim_heap()
     summary = msgspec.convert(json.loads(text), _IndexSummary)
-    if len(experts) >= _WORTH_CACHING and not any("/" in name for name in summary.files):
+    if len(spans) >= _WORTH_CACHING and not any("/" in name for name in summary.files):
         with suppress(K3Error, OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_archive(path, "survey", 1, summary, {"experts": experts})
-    return summary, experts
+            write_archive(path, "survey", _INDEX_VERSION, summary, {"experts": spans})
+    return summary, spans
 
 
 def _index(folder: Path, config: Config, stamp: str) -> tuple[str, NDArray[np.int64]]:
@@ -188,7 +190,7 @@ def _index(folder: Path, config: Config, stamp: str) -> tuple[str, NDArray[np.in
     gc.disable()  # millions of objects and no cycles: collecting would double the time
     try:
         index = TensorIndex(folder, config)
-        found = index.files, index.tensors, index.expert_counts, index.expert_formats
+        found = index.files, index.tensors, index.expert_counts, index.expert_storage
         summary = _IndexSummary(stamp, index.fingerprint(), *found)
         return json.dumps(msgspec.to_builtins(summary)), index.experts
     finally:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from k3tui.checkpoint.families import kimi, ling, llama, qwen3
+from k3tui.checkpoint.families import gpt_oss, granite, kimi, ling, llama, qwen3, qwen3_5, qwen3_moe
 from k3tui.checkpoint.families.fields import (
     Ends,
     Fields,
@@ -30,11 +30,16 @@ __all__ = [
 
 FAMILIES: dict[str | None, Callable[[Fields], Config]] = {
     "bailing_hybrid": ling.describe,
+    "gpt_oss": gpt_oss.describe,
+    "granitemoe": granite.describe,
     "kimi_k3": kimi.describe,
     "kimi_k31": kimi.describe,
     "kimi_linear": kimi.describe,
     "llama": llama.describe,
     "qwen3": qwen3.describe,
+    "qwen3_5": qwen3_5.describe,
+    "qwen3_5_moe": qwen3_5.describe,
+    "qwen3_moe": qwen3_moe.describe,
     None: kimi.describe,  # as `k3tui bench --synthesise` writes it
 }
 
@@ -47,7 +52,10 @@ def read_config(path: Path, source: str = "", *, untie: bool = False) -> Config:
     fields = read_model_json(path, source)
     if untie:
         fields["tie_word_embeddings"] = False
-    supported = "k3tui runs Kimi, Ling-3.0, Llama and Qwen3 as released: `k3tui doctor` lists them"
+    supported = (
+        "k3tui runs Kimi, gpt-oss, Qwen3 to 3.6, Ling-3.0, Granite MoE and Llama as released: "
+        "`k3tui doctor` lists them"
+    )
     with explaining(source or path, supported):
         refuse_unsupported(
             fields,

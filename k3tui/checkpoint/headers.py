@@ -14,7 +14,7 @@ from k3tui.units import format_size
 
 MAX_HEADER_BYTES = 32 << 20  # K3's are under 1 MB each
 
-ITEM_BYTES = {"U8": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
+ITEM_BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = {
     b"GGUF": "a GGUF file, which k3tui does not run",

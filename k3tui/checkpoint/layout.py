@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from k3tui.checkpoint.network import Config, Gqa, Indexer, Kda, Mla, Moe
+from k3tui.checkpoint.network import Config, DeltaNet, Gqa, Indexer, Kda, Mla, Moe
 
 HEAD = "lm_head.weight"
 HELD_WHOLE = "mla.kv_b_proj"  # used twice, once transposed: one tile, and never packed
 MARKOV = "markov_w2"  # a draft model's, used once for each draft: one tile
+
+FP8 = "F8_E4M3"
+FP8_BLOCK = 128  # the rows and the columns that share a scale
 
 
 class Weight(NamedTuple):
@@ -24,6 +27,12 @@ class Weight(NamedTuple):
 
 def _weight(field: str, *shape: int, name: str = "") -> Weight:
     return Weight(field, f"{name or field}.weight", shape)
+
+
+def _linear(field: str, rows: int, cols: int, biased: bool, name: str = "") -> Iterator[Weight]:
+    yield _weight(field, rows, cols, name=name)
+    if biased:
+        yield Weight(f"{field}.bias", f"{name or field}.bias", (rows,))
 
 
 def _under(field: str, name: str, weights: Iterator[Weight]) -> Iterator[Weight]:
@@ -59,6 +68,20 @@ def _kda(c: Config, k: Kda) -> Iterator[Weight]:
     yield _weight("o_proj", c.hidden, width)
 
 
+def _delta_net(c: Config, d: DeltaNet) -> Iterator[Weight]:
+    values = d.heads * d.dim
+    convolved = 2 * d.key_heads * d.dim + values
+    yield _weight("q_proj", convolved, c.hidden, name="in_proj_qkv")
+    yield _weight("q_conv1d", convolved * d.taps, name="conv1d")
+    yield _weight("f_proj", d.heads, c.hidden, name="in_proj_a")
+    yield _weight("b_proj", d.heads, c.hidden, name="in_proj_b")
+    yield _weight("g_proj", values, c.hidden, name="in_proj_z")
+    yield Weight("A_log", "A_log", (d.heads,))
+    yield Weight("dt_bias", "dt_bias", (d.heads,))
+    yield _weight("o_norm", d.dim, name="norm")
+    yield _weight("o_proj", c.hidden, values, name="out_proj")
+
+
 def _indexer(c: Config, i: Indexer, q_rank: int) -> Iterator[Weight]:
     yield _weight("wq_b", i.heads * i.dim, q_rank)
     yield _weight("wk", i.dim, c.hidden)
@@ -86,13 +109,16 @@ def _mla(c: Config, m: Mla) -> Iterator[Weight]:
 
 
 def _gqa(c: Config, g: Gqa) -> Iterator[Weight]:
-    yield _weight("q_proj", g.heads * g.dim, c.hidden)
-    yield _weight("k_proj", g.kv_heads * g.dim, c.hidden)
-    yield _weight("v_proj", g.kv_heads * g.dim, c.hidden)
+    queries, keys = g.heads * g.dim, g.kv_heads * g.dim
+    yield from _linear("q_proj", 2 * queries if g.gated else queries, c.hidden, g.biases)
+    yield from _linear("k_proj", keys, c.hidden, g.biases)
+    yield from _linear("v_proj", keys, c.hidden, g.biases)
     if g.norms:
         yield _weight("q_norm", g.dim)
         yield _weight("k_norm", g.dim)
-    yield _weight("o_proj", c.hidden, g.heads * g.dim)
+    if g.sinks:
+        yield Weight("sinks", "sinks", (g.heads,))
+    yield from _linear("o_proj", c.hidden, queries, g.biases)
 
 
 def _mlp(c: Config, width: int) -> Iterator[Weight]:
@@ -102,10 +128,13 @@ def _mlp(c: Config, width: int) -> Iterator[Weight]:
 
 
 def _moe(c: Config, moe: Moe, experts: int) -> Iterator[Weight]:
-    yield _weight("router", experts, c.hidden, name="gate")
-    yield Weight("bias", f"gate.{c.names.expert_bias}", (experts,))
+    yield from _linear("router", experts, c.hidden, moe.biases, name=c.names.router)
+    if not moe.softmax:
+        yield Weight("bias", f"{c.names.router}.{c.names.expert_bias}", (experts,))
+    if moe.shared_gate:
+        yield _weight("shared_gate", 1, c.hidden, name=f"{c.names.shared}_gate")
     if moe.shared_width:
-        yield from _under("shared.", "shared_experts.", _mlp(c, moe.shared_width))
+        yield from _under("shared.", f"{c.names.shared}.", _mlp(c, moe.shared_width))
     if moe.latent:
         yield _weight("down_proj", moe.latent, c.hidden, name="routed_expert_down_proj")
         if moe.latent_norm:
@@ -116,6 +145,8 @@ def _moe(c: Config, moe: Moe, experts: int) -> Iterator[Weight]:
 def _layer(c: Config, layer: int, experts: int) -> Iterator[Weight]:
     yield from _pre_norm(c, "attention", "self_attention", "input_layernorm")
     match c.attention[layer]:
+        case DeltaNet() as delta_net:
+            yield from _under("kda.", "linear_attn.", _delta_net(c, delta_net))
         case Kda() as kda:
             yield from _under("kda.", f"{c.names.attention}.", _kda(c, kda))
         case Mla() as mla:
@@ -131,30 +162,23 @@ def _layer(c: Config, layer: int, experts: int) -> Iterator[Weight]:
 
 def layer_weights(c: Config, layer: int, experts: int) -> Iterator[Weight]:
     """The weights of a layer's trunk, in order of use. Names leave out the config's prefix."""
-    return _under("", f"model.layers.{layer}.", _layer(c, layer, experts))
+    return _under("", f"{c.names.root}layers.{layer}.", _layer(c, layer, experts))
 
 
 def head_weights(c: Config) -> Iterator[Weight]:
-    yield from _pre_norm(c, "output", "model.output_attn", "model.norm")
+    yield from _pre_norm(c, "output", f"{c.names.root}output_attn", f"{c.names.root}norm")
     name = c.names.embedding if c.tied else HEAD
     yield Weight("head", name, (c.vocabulary, c.hidden))
 
 
+def moe_prefix(c: Config, layer: int) -> str:
+    return f"{c.names.root}layers.{layer}.{c.names.moe}."
+
+
 def router_name(c: Config, layer: int) -> str:
-    return f"model.layers.{layer}.{c.names.moe}.gate.weight"
+    return f"{moe_prefix(c, layer)}{c.names.router}.weight"
 
 
-def expert_prefix(c: Config, layer: int, expert: int) -> str:
-    return f"model.layers.{layer}.{c.names.moe}.experts.{expert}."
-
-
-def expert_tensors(c: Config, mxfp4: bool) -> list[tuple[str, tuple[int, int]]]:
-    """The names and shapes of one expert's tensors, in the order of k3_expert."""
-    inward, outward = c.expert_shape(), c.expert_shape()[::-1]
-    matrices = list(zip(c.names.expert_matrices, (inward, inward, outward), strict=True))
-    kinds = [("weight_packed", 2), ("weight_scale", 32)] if mxfp4 else [("weight", 1)]
-    return [
-        (f"{matrix}.{kind}", (rows, -(-cols // share)))
-        for kind, share in kinds
-        for matrix, (rows, cols) in matrices
-    ]
+def fp8_scales(name: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    """The name and shape of an FP8 matrix's scales. Despite that name, they multiply."""
+    return f"{name}_scale_inv", tuple(-(-size // FP8_BLOCK) for size in shape)

@@ -26,6 +26,16 @@ class Kda:
         return self.heads * self.dim * (self.dim + 3 * (self.taps - 1))
 
 
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet(Kda):
+    """The gated delta net: KDA with one decay a head, shared keys, and silu on its output."""
+
+    key_heads: int  # each serves consecutive heads with its query and key
+    gate_lower_bound: None = None
+    full_rank_gate: bool = True
+    full_rank_decay: bool = True
+
+
 @dataclass(frozen=True)
 class Indexer:
     """Sparse attention's indexer. It caches a key a position, and picks those to attend to."""
@@ -73,7 +83,12 @@ class Gqa:
     kv_heads: int
     dim: int
     norms: bool  # of each head's query and key
-    rotation: Rotation
+    rotation: Rotation  # of the first values of each head, or of all
+    score_scale: float | None = None  # in place of 1 / sqrt(dim)
+    window: int | None = None  # the positions that one sees, with its own. All are still cached
+    sinks: bool = False  # each head's softmax has one more score, which brings no value
+    biases: bool = False
+    gated: bool = False  # each head's query comes with a gate on its output
 
     state_floats = 0
 
@@ -95,11 +110,15 @@ class Moe:
     experts: int  # the maximum in a layer; each layer's own count is its router's
     chosen: int
     width: int
-    shared_width: int  # of all the shared experts together
-    latent: int | None
-    latent_norm: bool
-    renormalise: bool
-    scale: float
+    shared_width: int = 0  # of all the shared experts together
+    shared_gate: bool = False  # whether a sigmoid weighs them
+    latent: int | None = None
+    latent_norm: bool = False
+    softmax: bool = False  # of the chosen scores gives their weights, in place of their sigmoids
+    renormalise: bool = False  # the sigmoids
+    scale: float = 1.0  # of the sigmoids
+    biases: bool = False  # in the router's product and in the experts'
+    interleaved: bool = False  # an expert's gate and up rows alternate
     groups: int = 1  # of consecutive experts, which are chosen from the best `kept_groups`
     kept_groups: int = 1
     limits: tuple[float, ...] = ()  # on both factors of the activation, by layer; 0 for none
@@ -110,18 +129,23 @@ class Moe:
 class Names:
     """Where families differ in naming their tensors."""
 
+    root: str = "model."  # of all but the head
     embedding: str = "model.embed_tokens.weight"
     attention: str = "self_attn"
     mla_output: str = "o_proj"
     moe: str = "block_sparse_moe"
+    router: str = "gate"
+    shared: str = "shared_experts"
     expert_bias: str = "e_score_correction_bias"
-    expert_matrices: tuple[str, str, str] = ("w1", "w3", "w2")  # gate, up, down
+    # Experts have tensors of their own (gate, up, down), or are slices of two (gate and up, down).
+    expert_matrices: tuple[str, str, str] | None = ("w1", "w3", "w2")
+    fused_experts: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)
 class Config:
     family: str
-    attention: tuple[Attention, ...]  # for each layer; those of one kind are alike
+    attention: tuple[Attention, ...]  # for each layer; those of one kind differ only in window
     hidden: int
     vocabulary: int
     eps: float
@@ -134,6 +158,12 @@ class Config:
     moe: Moe | None = None
     block_size: int | None = None  # the layers in a block of attention residuals
     situ: tuple[float, float] | None = None  # its two betas; None for silu
+    clamped_swiglu: bool = False  # in place of silu, within the experts' limits
+    zero_centred_norms: bool = False  # they multiply by 1 + their weights, except KDA's own
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of what each step adds to the running sum
+    logit_divisor: float = 1.0
+    block_fp8: bool = False  # any matrix but the embedding may be FP8, with scales beside it
     tied: bool = False  # the head is the embedding
     names: Names = Names()
     prefix: str = ""  # of every tensor's name
@@ -152,6 +182,11 @@ class Config:
     @cached_property
     def kda(self) -> Kda | None:
         return next((layer for layer in self.attention if isinstance(layer, Kda)), None)
+
+    @property
+    def gqa(self) -> Gqa:
+        """The attention of the first layer that has GQA, for a model that is known to have one."""
+        return next(layer for layer in self.attention if isinstance(layer, Gqa))
 
     @cached_property
     def indexer(self) -> Indexer | None:

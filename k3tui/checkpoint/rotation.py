@@ -36,17 +36,30 @@ def llama3(dim: int, theta: float, factor: float, span: int, low: float, high: f
 
 
 def yarn(
-    dim: int, theta: float, factor: float, span: int, low: float, high: float, scale: float | None
+    dim: int,
+    theta: float,
+    factor: float,
+    span: int,
+    low: float,
+    high: float,
+    scale: float | None,
+    truncate: bool,
 ) -> Rotation:
-    """YaRN's scaling: as `llama3`, but the slowing is linear by pair, and values are scaled."""
+    """YaRN's scaling: as `llama3`, but the slowing is linear by pair, and values are scaled.
+
+    With `truncate`, the ramp is widened to whole pairs.
+    """
     with localcontext(_EXACT):
 
         def pair_that_turns(times: float) -> Decimal:
             return dim * (span / (_TURN * Decimal(times))).ln() / (2 * Decimal(theta).ln())
 
-        first = max(math.floor(pair_that_turns(high)), 0)
-        length = min(math.ceil(pair_that_turns(low)), dim - 1) - first or Decimal("0.001")
-        rates = _slowed(dim, theta, factor, lambda pair, _: Decimal(pair - first) / length)
+        first, last = pair_that_turns(high), pair_that_turns(low)
+        if truncate:
+            first, last = Decimal(math.floor(first)), Decimal(math.ceil(last))
+        first = max(first, Decimal(0))
+        length = min(last, Decimal(dim - 1)) - first or Decimal("0.001")
+        rates = _slowed(dim, theta, factor, lambda pair, _: (pair - first) / length)
         return Rotation(rates, scale or float(1 + Decimal(factor).ln() / 10))
 
 

@@ -110,8 +110,9 @@ def _indexed_files(index: Path, config: Config, layers: int) -> list[str]:
         raise ModelError(
             f"{index} has no weight_map from tensors to files. Fetch it again."
         ) from None
-    ours = re.compile(re.escape(config.prefix) + r"(?:model\.(?:layers\.(\d{1,9}))?|lm_head)")
-    length = len(f"{config.prefix}model.layers.000000")  # few names differ within it
+    prefix, root = config.prefix, config.names.root
+    ours = re.compile(rf"{re.escape(prefix)}(?:{re.escape(root)}(?:layers\.(\d{{1,9}}))?|lm_head)")
+    length = len(f"{prefix}{root}layers.000000")  # few names differ within it
     starts = {(name[:length], file) for name, file in _full_names(weight_map, config).items()}
     files = set()
     for name, file in starts:

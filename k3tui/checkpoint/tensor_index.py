@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from k3tui.checkpoint import layout
+from k3tui.checkpoint import experts, layout
 from k3tui.checkpoint.headers import DamagedError, Tensor
 from k3tui.checkpoint.network import Config
 from k3tui.checkpoint.shards import INDEX, absent_shards, list_shards, read_model_tensors
@@ -32,8 +32,8 @@ class TensorIndex:
             self._unclaimed.setdefault(config.names.embedding, self._unclaimed[layout.HEAD])
         self.tensors: dict[str, Tensor] = {}  # all but the routed experts
         self.expert_counts: list[int] = []
-        self.expert_formats: list[str] = []
-        self._spans: list[int] = []  # file, offset and size, over and over
+        self.expert_storage: list[experts.Storage | None] = []
+        self._spans = [np.zeros((0, experts.span_count(config), 3), np.int64)]
 
         for layer in range(config.layers):
             self._claim_layer(layer)
@@ -43,7 +43,8 @@ class TensorIndex:
             shape = (config.vocabulary, config.hidden)
             self._claim_weight(layout.Weight("", config.names.embedding, shape))
         self._refuse_leftovers()
-        self.experts: NDArray[np.int64] = np.array(self._spans, np.int64).reshape(-1, 6, 3)
+        # For all layers: [expert][span](file, offset, size)
+        self.experts: NDArray[np.int64] = np.concatenate(self._spans)
 
     def _find(self, name: str) -> Tensor:
         name = self._config.prefix + name
@@ -74,7 +75,13 @@ class TensorIndex:
         )
 
     def _claim_weight(self, weight: layout.Weight) -> None:
-        tensor = self.tensors[weight.name] = self._claim(weight.name, FLOATS, weight.shape)
+        config = self._config
+        may_be_fp8 = config.block_fp8 and weight.is_matrix and weight.name != config.names.embedding
+        dtypes = (*FLOATS, layout.FP8) if may_be_fp8 else FLOATS
+        tensor = self.tensors[weight.name] = self._claim(weight.name, dtypes, weight.shape)
+        if tensor.dtype == layout.FP8:
+            name, shape = layout.fp8_scales(weight.name, weight.shape)
+            self.tensors[name] = self._claim(name, FLOATS, shape)
         if math.prod(weight.shape) > _MAX_WEIGHTS or max(weight.shape) >= 1 << 28:
             raise self._tensor_error(weight.name, tensor, "is larger than k3tui can multiply")
 
@@ -92,28 +99,36 @@ class TensorIndex:
         for weight in layout.layer_weights(self._config, layer, count):
             self._claim_weight(weight)
         self.expert_counts.append(count)
-        self.expert_formats.append(self._claim_experts(layer, count) if count else "")
+        self.expert_storage.append(self._claim_experts(layer, count) if count else None)
 
-    def _claim_experts(self, layer: int, count: int) -> str:
+    def _claim_experts(self, layer: int, count: int) -> experts.Storage:
         config = self._config
-        first = f"{layout.expert_prefix(config, layer, 0)}{config.names.expert_matrices[0]}.weight"
-        mxfp4 = f"{config.prefix}{first}_packed" in self._unclaimed
-        if mxfp4 and any(size % 32 for size in config.expert_shape()):
+        storage = experts.find_storage(config, layer, self._unclaimed)
+        wanted = list(experts.tensors(config, storage, layer, count))
+        ragged = any(size % experts.MXFP4_GROUP for size in config.expert_shape())
+        if storage.format == experts.MXFP4 and ragged:
             wrong = "is MXFP4, which needs widths that are multiples of 32"
-            raise self._tensor_error(f"{first}_packed", self._find(f"{first}_packed"), wrong)
-        dtype = "U8" if mxfp4 else self._find(first).dtype
-        dtypes = (dtype,) if mxfp4 or dtype in FLOATS else FLOATS
-        parts = layout.expert_tensors(config, mxfp4)
-        for expert in range(count):
-            prefix = layout.expert_prefix(config, layer, expert)
-            for part, shape in parts:
-                self._spans += self._claim(prefix + part, dtypes, shape)[:3]
-            self._spans += [0, 0, 0] * (6 - len(parts))
-        return "MXFP4" if mxfp4 else dtype
+            raise self._tensor_error(wanted[0].name, self._find(wanted[0].name), wrong)
+        claimed = [self._claim(name, (dtype,), shape)[:3] for name, dtype, shape, _ in wanted]
+
+        parts = experts.parts(config, storage)
+        places = np.array(claimed, np.int64).reshape(-1, len(parts), 3)  # one row, if fused
+        slices = np.arange(count) if storage.fused else 0
+        sizes = experts.span_sizes(config, storage)
+        spans = np.zeros((count, len(sizes), 3), np.int64)
+        for index, part in enumerate(parts):
+            for share, span in enumerate(part.spans):
+                before = (slices * len(part.spans) + share) * sizes[span]
+                spans[:, span, 0] = places[:, index, 0]
+                spans[:, span, 1] = places[:, index, 1] + before
+                spans[:, span, 2] = sizes[span]
+        self._spans.append(spans)
+        return storage
 
     def _refuse_leftovers(self) -> None:
         """Refuses a layer's tensor that would be ignored, since the logits would be wrong."""
-        ours = re.compile(re.escape(self._config.prefix) + r"(model\.layers\.(\d{1,9})\..*)")
+        prefix, root = map(re.escape, (self._config.prefix, self._config.names.root))
+        ours = re.compile(rf"{prefix}({root}layers\.(\d{{1,9}})\..*)")
         for name, tensor in self._unclaimed.items():
             match = ours.match(name)
             if match and int(match[2]) < self._config.layers and "rotary_emb" not in name:
@@ -123,12 +138,13 @@ class TensorIndex:
 
     def fingerprint(self) -> str:
         """A hash of the config, the headers, and samples of the trunk and of the experts."""
-        described = [self._config.arithmetic(), sorted(self.tensors.items()), self.expert_formats]
+        formats = [storage.format if storage else "" for storage in self.expert_storage]
+        described = [self._config.arithmetic(), sorted(self.tensors.items()), formats]
         digest = hashlib.sha256(json.dumps(described).encode() + self.experts.tobytes())
         spans = [list(tensor[:3]) for tensor in self.tensors.values()]
         for file, name in enumerate(self.files):
-            experts = self.experts[self.experts[:, 0, 0] == file, 0]
-            sampled = experts[:: max(len(experts) // 8, 1)].tolist()
+            gates = self.experts[self.experts[:, 0, 0] == file, 0]
+            sampled = gates[:: max(len(gates) // 8, 1)].tolist()
             places = sorted(span for span in spans + sampled if span[0] == file)
             try:
                 with (self._folder / name).open("rb", buffering=0) as shard:

@@ -128,7 +128,7 @@ def _describe_experts(checkpoint: Checkpoint) -> str:
     if not moe or not counts:
         return "none"
     experts = f"{counts[0]:,}" if len(counts) == 1 else f"{counts[0]:,} to {counts[-1]:,}"
-    formats = "/".join(sorted(set(checkpoint.expert_formats) - {""}))
+    formats = "/".join(sorted({storage.format for storage in checkpoint.expert_storage if storage}))
     return f"{experts} a layer, {moe.chosen} chosen, {formats}"
 
 

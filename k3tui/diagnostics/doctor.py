@@ -5,8 +5,9 @@ from pathlib import Path
 
 from k3tui.catalog.find import DEMO
 from k3tui.catalog.projection import Projection, Rates, ReleaseCheckpoint
-from k3tui.catalog.releases import LAPTOP_MODEL, PACK_RATIO, RELEASES, STARTER_MODEL
+from k3tui.catalog.releases import LAPTOP_MODEL, RELEASES, STARTER_MODEL
 from k3tui.catalog.speeds import DISK_SECONDS, measure_test_file
+from k3tui.engine.packs import PACK_RATIO
 from k3tui.files import data_dir, drive_of, free_space
 from k3tui.model import Model
 from k3tui.storage.mirror_records import known_mirrors

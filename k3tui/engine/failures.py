@@ -90,7 +90,7 @@ def draft_failure(result: Any, draft_model: DraftCheckpoint, tiles: Trunk) -> st
 def _not_finite(checkpoint: Checkpoint, trunk: Trunk, step: int) -> ReadError:
     layer = (step - 1) // 2
     part = "attention" if step % 2 else "feed-forward"
-    where = f"The {part} of model.layers.{layer} gave values that are"
+    where = f"The {part} of {checkpoint.config.names.root}layers.{layer} gave values that are"
     if layer == checkpoint.config.layers:
         where = "The logits are"
     vectors = [w.name for at, w in checkpoint.weights() if at == layer and not w.is_matrix]

@@ -20,6 +20,7 @@ from k3tui.units import format_size
 MANIFEST = "pack.safetensors"
 TILES = "pack.bin"
 VERSION = 2
+PACK_RATIO = 0.76  # a packed tile's size over that of the weights in it
 
 
 class ForeignPackError(ModelError):
@@ -57,6 +58,14 @@ def open_pack(checkpoint: Checkpoint, folder: Path) -> Trunk:
 def can_pack(matrix: Matrix) -> bool:
     weight = matrix.weight
     return matrix.dtype == "BF16" and weight.shape[1] % 32 == 0 and weight.field != HELD_WHOLE
+
+
+def expected_sizes(trunk: Trunk) -> NDArray[np.int64]:
+    """About how many bytes each of the shards' tiles would take in a pack."""
+    sizes = trunk.spans[:, 2].copy()
+    for matrix in filter(can_pack, trunk.matrices):
+        sizes[matrix.tiles] = sizes[matrix.tiles] * PACK_RATIO
+    return sizes
 
 
 def decode_tile(tile: bytes, count: int) -> bytes | None:

@@ -12,13 +12,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from k3tui.checkpoint.network import Config, Gqa, Kda, Mla
+from k3tui.checkpoint.network import Config, DeltaNet, Gqa, Kda, Mla
 from k3tui.engine.draft_context import Coverage, DraftContext
 from k3tui.engine.image_features import ImageFeatures, steps_taken
 from k3tui.engine.native import Floats, ffi, floats, temporary_floats
 from k3tui.errors import StateError, UsageError
 
-_ARRAY_NAMES = {Kda: "kda", Mla: "latents", Gqa: "keys_values"}
+_ARRAY_NAMES = {Kda: "kda", DeltaNet: "kda", Mla: "latents", Gqa: "keys_values"}
 
 
 @dataclass

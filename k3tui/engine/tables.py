@@ -8,10 +8,11 @@ import numpy as np
 
 from k3tui.checkpoint.checkpoint import Checkpoint, TensorFiles
 from k3tui.checkpoint.draft_model import MARKOV_ROWS, DraftCheckpoint
+from k3tui.checkpoint.experts import Storage
 from k3tui.checkpoint.floats import widen
 from k3tui.checkpoint.headers import Tensor
-from k3tui.checkpoint.layout import Weight
-from k3tui.checkpoint.network import Attention, Config, Gqa, Kda, Mla
+from k3tui.checkpoint.layout import FP8, Weight, fp8_scales
+from k3tui.checkpoint.network import Attention, Config, DeltaNet, Gqa, Kda, Mla
 from k3tui.checkpoint.rotation import Rotation
 from k3tui.engine.drives import Drives
 from k3tui.engine.native import Floats, KeepAlive, ffi, lib
@@ -51,19 +52,28 @@ class Tables:
 
         matrices = iter(tiles.matrices)
         self._place_weights(self.model, checkpoint, config, matrices)
-        for layer, experts in enumerate(checkpoint.experts):
-            if len(experts):
-                moe = self.model.layers[layer].moe
-                moe.format = c_format(checkpoint.expert_formats[layer])
-                moe.experts = self._kept.pointer("k3_expert", experts)
-                if config.moe and config.moe.limits:
-                    moe.limit = config.moe.limits[layer]
-                    moe.shared.limit = config.moe.shared_limits[layer]
+        for layer, storage in enumerate(checkpoint.expert_storage):
+            _finish_attention(self.model.layers[layer], config.attention[layer])
+            if storage:
+                self._place_experts(checkpoint, layer, storage)
         if draft_model:
             self.model.draft_model = self._draft_model(draft_model, len(tiles.paths) - 1)
             self._place_weights(
                 self.model.draft_model, draft_model, draft_model.config.network, matrices
             )
+
+    def _place_experts(self, checkpoint: Checkpoint, layer: int, storage: Storage) -> None:
+        described = checkpoint.config.moe
+        assert described
+        moe = self.model.layers[layer].moe
+        moe.experts = self._kept.pointer("k3_span", checkpoint.experts[layer])
+        moe.expert_spans = checkpoint.experts[layer].shape[1]
+        moe.format = c_format(storage.format)
+        moe.vector_format = c_format(storage.vector_dtype)
+        if described.limits:
+            moe.limit = described.limits[layer]
+        if described.shared_limits:
+            moe.shared.limit = described.shared_limits[layer]
 
     def _draft_model(self, checkpoint: DraftCheckpoint, file: int) -> Any:
         config = checkpoint.config
@@ -86,7 +96,8 @@ class Tables:
             if weight.is_matrix:
                 _, _, dtype, tile_rows, tiles = next(matrices)
                 first_tiles.setdefault(layer, tiles.start)
-                value = (c_format(dtype), *weight.shape, tiles.start, tile_rows)
+                scales = self._scales(files, weight) if dtype == FP8 else ffi.NULL
+                value = (c_format(dtype), *weight.shape, tiles.start, tile_rows, ffi.NULL, scales)
             else:
                 value = self._kept.pointer("float", self._vector(files, config, layer, weight))
             *path, last = weight.field.split(".")
@@ -95,17 +106,25 @@ class Tables:
         for layer in range(config.layers):
             network.layers[layer].first_tile = first_tiles[layer]
 
+    def _scales(self, files: TensorFiles, weight: Weight) -> Any:
+        name, _ = fp8_scales(weight.name, weight.shape)
+        return self._kept.pointer("float", self._read(files, name, may_be_zeros=False))
+
     def _vector(self, files: TensorFiles, config: Config, layer: int, weight: Weight) -> Floats:
-        tensor = files.tensors[weight.name]
-        kda = config.kda
-        values = widen(files.read(weight.name), tensor.dtype)
+        is_norm = weight.field.endswith("norm")
+        if is_norm and config.zero_centred_norms and weight.field != "kda.o_norm":
+            return self._read(files, weight.name, may_be_zeros=True) + np.float32(1)
         unused = (layer, weight.field) == (0, "attention.res_norm")  # it has nothing to mix
-        path = files.paths[tensor.file]
-        zeros = weight.field.endswith("norm") and not values.any()
-        if zeros and not unused and not self._zeros.cover(path, tensor.offset, tensor.size):
-            raise only_zeros(config.prefix + weight.name, path)
-        if kda and weight.field.endswith("conv1d"):
-            return values.reshape(kda.heads, kda.dim, kda.taps).transpose(0, 2, 1)
+        values = self._read(files, weight.name, may_be_zeros=unused or not is_norm)
+        if config.kda and weight.field.endswith("conv1d"):
+            return values.reshape(-1, config.kda.dim, config.kda.taps).transpose(0, 2, 1)
+        return values
+
+    def _read(self, files: TensorFiles, name: str, may_be_zeros: bool) -> Floats:
+        file, offset, size, dtype, _ = files.tensors[name]
+        values = widen(files.read(name), dtype)
+        if not (may_be_zeros or values.any() or self._zeros.cover(files.paths[file], offset, size)):
+            raise only_zeros(files.prefix + name, files.paths[file])
         return values
 
     def _shape(self, c: Config) -> dict[str, object]:
@@ -116,9 +135,18 @@ class Tables:
             "vocabulary": c.vocabulary,
             "block_size": c.block_size or 0,
             "eps": c.eps,
+            "embedding_scale": c.embedding_scale,
+            "residual_scale": c.residual_scale,
+            "logit_divisor": c.logit_divisor,
+            "activation": lib.K3_CLAMPED_SWIGLU if c.clamped_swiglu else lib.K3_SILU,
         }
         if c.situ:
-            fields |= {"situ": True, "situ_beta": c.situ[0], "situ_linear_beta": c.situ[1]}
+            beta, linear_beta = c.situ
+            fields |= {
+                "activation": lib.K3_SITU,
+                "situ_beta": beta,
+                "situ_linear_beta": linear_beta,
+            }
         if c.moe:
             fields |= {
                 "chosen": c.moe.chosen,
@@ -126,7 +154,9 @@ class Tables:
                 "expert_width": c.moe.width,
                 "expert_groups": c.moe.groups,
                 "kept_groups": c.moe.kept_groups,
+                "softmax_router": c.moe.softmax,
                 "renormalise": c.moe.renormalise,
+                "interleaved": c.moe.interleaved,
                 "routed_scale": c.moe.scale,
             }
         if c.indexer:
@@ -143,6 +173,8 @@ class Tables:
                     "kda_heads": a.heads,
                     "kda_dim": a.dim,
                     "conv_taps": a.taps,
+                    "kda_key_heads": a.key_heads if isinstance(a, DeltaNet) else a.heads,
+                    "silu_output": isinstance(a, DeltaNet),
                     "bounded_gate": a.gate_lower_bound is not None,
                     "gate_lower_bound": a.gate_lower_bound or 0,
                 }
@@ -160,6 +192,8 @@ class Tables:
                     "gqa_heads": a.heads,
                     "kv_heads": a.kv_heads,
                     "gqa_dim": a.dim,
+                    "score_scale": a.score_scale or 1 / np.sqrt(np.float32(a.dim)),
+                    "gated": a.gated,
                     **self._rotation(a.rotation),
                 }
 
@@ -167,7 +201,21 @@ class Tables:
         if not rotation:
             return {}
         rates = self._kept.pointer("double", np.array(rotation.rates))
-        return {"rope_rates": rates, "rope_scale": rotation.scale}
+        return {
+            "rope_rates": rates,
+            "rope_pairs": len(rotation.rates),
+            "rope_scale": rotation.scale,
+        }
+
+
+def _finish_attention(layer: Any, attention: Attention) -> None:
+    """Fills in what a k3_layer's attention has beside its tensors."""
+    if isinstance(attention, Gqa):
+        layer.gqa.window = attention.window or 0
+    elif isinstance(attention, DeltaNet):  # one tensor has the taps of all three convolutions
+        taps = attention.key_heads * attention.dim * attention.taps
+        layer.kda.k_conv1d = layer.kda.q_conv1d + taps
+        layer.kda.v_conv1d = layer.kda.q_conv1d + 2 * taps
 
 
 def expert_slot_bytes(checkpoint: Checkpoint) -> int:
@@ -180,4 +228,4 @@ def _table(tensor: Tensor) -> tuple[object, ...]:
 
 def c_format(dtype: str) -> int:
     """The k3_format of a dtype's name."""
-    return int(getattr(lib, f"K3_{dtype}"))
+    return int(lib.K3_FP8 if dtype == FP8 else getattr(lib, f"K3_{dtype}"))

@@ -65,7 +65,8 @@ class Candidate(NamedTuple):
 
 def originals(checkpoint: Checkpoint, trunk: Trunk) -> list[Original]:
     """The shards and the pack that hold a tile or an expert."""
-    used = {*trunk.spans[:, 0].tolist(), *np.concatenate(checkpoint.experts)[:, :3, 0].flat}
+    spans = np.concatenate([trunk.spans, np.concatenate(checkpoint.experts).reshape(-1, 3)])
+    used = set(np.unique(spans[spans[:, 2] > 0, 0]).tolist())
     names = {path: str(path.relative_to(checkpoint.folder)) for path in checkpoint.paths}
     return [
         Original(file, path, names.get(path, path.name))

@@ -15,7 +15,6 @@ import numpy as np
 from k3tui import machine
 from k3tui.catalog.pack_check import StalePackError, check_pack
 from k3tui.catalog.pack_location import PACK_FOLDER, find_pack, remember_pack
-from k3tui.catalog.releases import PACK_RATIO
 from k3tui.catalog.sums import DownloadRecord, identity_of
 from k3tui.catalog.zeros import allowed_zeros
 from k3tui.checkpoint.archive import write_archive
@@ -29,6 +28,7 @@ from k3tui.engine.packs import (
     PackMetadata,
     can_pack,
     decode_tile,
+    expected_sizes,
     read_manifest,
     unpacked,
 )
@@ -131,8 +131,8 @@ class _Packer:
 
     def run(self, allow_zeros: bool) -> float:
         checkpoint = self._checkpoint
-        remaining = self._trunk.spans[len(self._places) :]
-        self._check_space(int(remaining[:, 2].sum()))
+        remaining = expected_sizes(self._trunk)[len(self._places) :]
+        self._check_space(int(remaining.sum()))
         self._identity.hash_all(self._report)
         if len(remaining):
             tokenizer = None
@@ -168,8 +168,7 @@ class _Packer:
                 file.flush()
                 self._commit(file.fileno())
 
-    def _check_space(self, raw_bytes: int) -> None:
-        needed = PACK_RATIO * raw_bytes
+    def _check_space(self, needed: int) -> None:
         free = free_space(self._folder)
         if needed > free:
             raise OutputError(

@@ -189,7 +189,6 @@ def test_the_count_of_picks_is_in_the_fingerprint(tmp_path):
         ({"type": "dynamic", "factor": 2}, "rope_type"),
         ({"rope_type": "yarn"}, "factor"),
         ({"rope_type": "yarn", **YARN, "mscale": 1, "mscale_all_dim": 1}, "mscale_all_dim"),
-        ({"rope_type": "yarn", **YARN, "truncate": False}, "truncate"),
         ({"rope_type": "default", "partial_rotary_factor": 0.25}, "partial_rotary_factor"),
         (LLAMA3 | {"high_freq_factor": 1}, "high_freq_factor"),
     ],

@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 from helpers import (
+    GPT_OSS,
     K3,
     K31,
     LINEAR,
@@ -13,6 +14,10 @@ from helpers import (
     LLAMA,
     PROMPT,
     QWEN3,
+    QWEN3_MOE,
+    QWEN35,
+    QWEN35_FP8,
+    QWEN35_MOE,
     Outcome,
     cases,
     edit_config,
@@ -27,7 +32,8 @@ from k3tui.engine.native import kernel_sets
 from k3tui.storage.pack import pack
 
 TOLERANCE = 2e-4
-FOLDERS = (K3, K31, LINEAR, LING, LLAMA, QWEN3)
+WITH_REFERENCE = (K3, K31, LINEAR, LING, LLAMA, QWEN3)
+FOLDERS = (*WITH_REFERENCE, GPT_OSS, QWEN3_MOE, QWEN35, QWEN35_MOE, QWEN35_FP8)
 ORACLE = [pytest.param(f, *c, id=f"{f.name}-{len(c[0])}") for f in FOLDERS for c in cases(f)]
 
 
@@ -57,7 +63,7 @@ def test_oracle_split_over_turns(folder, prompt, greedy, logits):
     assert error(np.vstack([run.logits for run in runs]), logits) < TOLERANCE
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.parametrize("folder", WITH_REFERENCE)
 def test_the_reference_agrees_with_the_oracle(folder):
     prompt, greedy, logits = cases(folder)[1]
     assert error(reference_for(folder).logits(prompt + greedy[:-1]), logits) < TOLERANCE

@@ -45,6 +45,17 @@ class Transformer(Ends, kw_only=True):
     synthetic: bool | None = None  # its weights are random, and may be zeros
 
 
+class Routed(msgspec.Struct, kw_only=True):
+    """The fields of a softmax router."""
+
+    num_local_experts: Size
+    num_experts_per_tok: Few
+
+    def __post_init__(self) -> None:
+        if self.num_experts_per_tok > self.num_local_experts:
+            raise ValueError("`num_experts_per_tok` should not be over the number of experts")
+
+
 class UnsupportedError(Exception):
     """A field asks for arithmetic that the engine does not have."""
 

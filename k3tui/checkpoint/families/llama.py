@@ -13,9 +13,11 @@ from k3tui.checkpoint.families.fields import (
     Positive,
     Size,
     Transformer,
+    UnsupportedError,
     read,
     refuse_unsupported,
 )
+from k3tui.checkpoint.layout import FP8_BLOCK
 from k3tui.checkpoint.network import Config, Gqa
 
 _Factor = Annotated[float, Meta(ge=1, lt=1e30)]
@@ -50,9 +52,27 @@ class _Yarn(_Plain, kw_only=True):
     beta_slow: Positive | None = None
     beta_fast: Positive | None = None
     attention_factor: Positive | None = None
+    truncate: bool = True
 
 
-def describe(fields: Fields, family: str = "Llama", norms: bool = False) -> Config:
+class _Quantisation(msgspec.Struct):
+    quant_method: str | None = None
+    fmt: str = "e4m3"
+    weight_block_size: list[int] | None = None
+
+
+class _Quantised(msgspec.Struct):
+    quantization_config: _Quantisation | None = None
+
+
+def describe(
+    fields: Fields, family: str = "Llama", norms: bool = False, rotated: int | None = None
+) -> Config:
+    """The Config of Llama, or the one that another family amends.
+
+    `norms` are those of each head's query and key, and `rotated` is how many of their values RoPE
+    turns, if not all.
+    """
     refuse_unsupported(
         fields,
         hidden_act=(("silu",), "an activation other than silu"),
@@ -61,7 +81,6 @@ def describe(fields: Fields, family: str = "Llama", norms: bool = False) -> Conf
         sliding_window=((None,), "a sliding window"),
         rope_interleaved=((False, None), "interleaved rotary positions"),
         rope_traditional=((False, None), "interleaved rotary positions"),  # MLX's name for them
-        quantization_config=((None,), "quantised weights"),
     )
     c = read(fields, _Llama)
     heads = c.num_attention_heads
@@ -72,7 +91,7 @@ def describe(fields: Fields, family: str = "Llama", norms: bool = False) -> Conf
         raise ValidationError("`num_attention_heads` should be a multiple of `num_key_value_heads`")
     if dim % 2 or not 0 < dim <= 1 << 12:
         raise ValidationError(f"`head_dim` comes to {dim}, but should be even and 2 to 4,096")
-    turning, stretched = _rotation(fields, c, dim)
+    turning, stretched = _rotation(fields, c, rotated or dim)
     context = max(c.max_position_embeddings or MAX_CONTEXT, stretched)
     return Config(
         family=family,
@@ -86,10 +105,20 @@ def describe(fields: Fields, family: str = "Llama", norms: bool = False) -> Conf
             *(c.rms_norm_eps, c.hidden_size, c.vocab_size, c.intermediate_size, tied),
             (heads, kv_heads, dim, norms, turning.rates, turning.scale),
         ),
+        block_fp8=_is_block_fp8(fields),
         tied=tied,
         stop_ids=c.stop_ids,
         synthetic=bool(c.synthetic),
     )
+
+
+def _is_block_fp8(fields: Fields) -> bool:
+    """Whether the weights are quantised, which is refused unless they are block FP8."""
+    quantisation = read(fields, _Quantised).quantization_config
+    if quantisation not in (None, _Quantisation("fp8", "e4m3", [FP8_BLOCK, FP8_BLOCK])):
+        meaning = f"weights quantised otherwise than to FP8 in blocks of {FP8_BLOCK}"
+        raise UnsupportedError("quantization_config", fields["quantization_config"], meaning)
+    return quantisation is not None
 
 
 def _rotation(fields: Fields, c: _Llama, dim: int) -> tuple[rotation.Rotation, int]:
@@ -106,7 +135,6 @@ def _rotation(fields: Fields, c: _Llama, dim: int) -> tuple[rotation.Rotation, i
         full_attention=((None,), "rotary positions by kind of layer"),
         partial_rotary_factor=((1, None), "that only part of a head turns"),
         mscale_all_dim=((0, None), "YaRN as DeepSeek scales it"),
-        truncate=((True,), "YaRN with a fractional ramp"),
     )
     if kind == "llama3":
         r = read(rope, _Llama3)
@@ -115,6 +143,8 @@ def _rotation(fields: Fields, c: _Llama, dim: int) -> tuple[rotation.Rotation, i
     if kind == "yarn":
         y = read(rope, _Yarn)
         span_and_ramp = y.original_max_position_embeddings, y.beta_slow or 1, y.beta_fast or 32
-        turning = rotation.yarn(dim, y.rope_theta, y.factor, *span_and_ramp, y.attention_factor)
+        turning = rotation.yarn(
+            dim, y.rope_theta, y.factor, *span_and_ramp, y.attention_factor, y.truncate
+        )
         return turning, int(y.factor * y.original_max_position_embeddings)
     return rotation.plain(dim, read(rope, _Plain).rope_theta), 0

@@ -11,7 +11,10 @@
 
 /* ---- The model: tables that must outlive the engine ---- */
 
-typedef enum { K3_BF16, K3_F16, K3_F32, K3_MXFP4, K3_PACKED } k3_format;
+typedef enum { K3_BF16, K3_F16, K3_F32, K3_MXFP4, K3_FP8, K3_PACKED } k3_format;
+
+/* K3_FP8 is E4M3, with a scale for each square block of so many rows and columns. */
+enum { K3_FP8_BLOCK = 128 };
 
 typedef struct {
     int64_t start, end;
@@ -48,6 +51,8 @@ typedef struct {
     k3_format format;
     int rows, cols;
     int first_tile, tile_rows;
+    const float *bias;   /* NULL, or what is added to each row's product */
+    const float *scales; /* of K3_FP8's blocks */
 } k3_matrix;
 
 /* A matrix that is read a row at a time, and never kept. */
@@ -59,7 +64,10 @@ typedef struct {
 
 /* The matrices in these structs are in order of use, as their tiles must be. */
 typedef struct {
-    k3_matrix q_proj, k_proj, v_proj, f_a_proj, f_proj, b_proj, g_a_proj, g_proj, o_proj;
+    k3_matrix q_proj, k_proj, v_proj; /* or q_proj has the rows of all three */
+    k3_matrix f_a_proj;
+    k3_matrix f_proj; /* a row for each channel, or for each head, as dt_bias has a value */
+    k3_matrix b_proj, g_a_proj, g_proj, o_proj;
     const float *q_conv1d, *k_conv1d, *v_conv1d; /* [head][tap][head_dim] */
     const float *A_log, *dt_bias, *o_norm;
 } k3_kda;
@@ -81,26 +89,32 @@ typedef struct {
 typedef struct {
     k3_matrix q_proj, k_proj, v_proj, o_proj;
     const float *q_norm, *k_norm; /* of each head; NULL without them */
+    const float *sinks;           /* NULL, or for each head: a score that brings no value */
+    int window;                   /* the positions that one sees, with its own; 0 for all */
 } k3_gqa;
 
 typedef struct {
     k3_matrix gate_proj, up_proj, down_proj;
-    float limit; /* on both factors of a silu activation; 0 for none */
+    float limit; /* on both factors of the activation; 0 for none */
 } k3_mlp;
 
-typedef struct {
-    k3_span values[3]; /* gate, up, down */
-    k3_span scales[3]; /* empty unless MXFP4 */
-} k3_expert;
+/* An expert's spans start at these indices, three of each: gate, up, down. The scales are empty if
+ * its format has none, and the biases are left out if it has none. */
+enum { K3_EXPERT_VALUES = 0, K3_EXPERT_SCALES = 3, K3_EXPERT_BIASES = 6, K3_MAX_EXPERT_SPANS = 9 };
 
 typedef struct {
-    k3_matrix router; /* one row an expert */
+    k3_matrix router;      /* one row an expert */
+    k3_matrix shared_gate; /* one row, whose sigmoid weighs the shared experts */
     k3_mlp shared;
     k3_matrix down_proj, up_proj;
-    const float *bias, *norm;
+    const float *bias; /* NULL, or what is added to the scores to choose, but not to weigh */
+    const float *norm;
+
+    const k3_span *experts; /* [expert][expert_spans] */
+    int expert_spans;
     k3_format format;
-    const k3_expert *experts;
-    float limit; /* the experts', as in k3_mlp */
+    k3_format vector_format; /* of the experts' biases, and their K3_FP8 scales */
+    float limit;             /* the experts', as in k3_mlp */
 } k3_moe;
 
 /* What comes before attention, feed-forward and the head: a residual mix, then a norm. */
@@ -120,14 +134,19 @@ typedef struct {
     int first_tile;
 } k3_layer;
 
+typedef enum { K3_SILU, K3_SITU, K3_CLAMPED_SWIGLU } k3_activation;
+
 typedef struct {
     int layers, hidden, vocabulary;
     int block_size; /* layers in a block of attention residuals; 0 without them */
     float eps;
-    bool situ; /* the activation: situ, or else silu */
+    float embedding_scale, residual_scale, logit_divisor;
+    k3_activation activation;
     float situ_beta, situ_linear_beta;
 
     int kda_heads, kda_dim, conv_taps;
+    int kda_key_heads; /* each serves consecutive heads with its query and key */
+    bool silu_output;  /* the output's gate is silu, or else a sigmoid */
     bool bounded_gate;
     float gate_lower_bound;
 
@@ -135,16 +154,21 @@ typedef struct {
     int index_heads, index_dim, index_picks; /* 0 without an indexer */
 
     int gqa_heads, kv_heads, gqa_dim;
+    float score_scale;
+    bool gated;      /* in q_proj, each head's query is followed by a gate on its output */
     bool sees_ahead; /* a position attends to all of its run, later positions too */
 
     /* RoPE's turns per position, or NULL.
-     * GQA pairs values i and i + gqa_dim / 2, and MLA 2i and 2i + 1. */
+     * GQA pairs values i and i + rope_pairs, and MLA 2i and 2i + 1. */
     const double *rope_rates;
+    int rope_pairs;
     double rope_scale; /* of both values */
 
     int chosen, expert_inputs, expert_width;
     int expert_groups, kept_groups;
-    bool renormalise;
+    bool softmax_router; /* weighs by a softmax of the chosen scores, or else by their sigmoids */
+    bool renormalise;    /* the sigmoids */
+    bool interleaved;    /* an expert's gate and up spans adjoin, and their rows alternate */
     float routed_scale;
 } k3_shape;
 
@@ -249,7 +273,7 @@ typedef struct {
     int step;             /* the next one: 0 at first, and 2 * layers + 2 when finished */
     int logit_rows;       /* how many of the last positions want logits */
     int drafts;           /* how many of the last positions are drafts, for k3_accept */
-    float *journal;       /* [layer][draft][4 * kda_heads * kda_dim + kda_heads] */
+    float *journal;       /* [layer][draft][kda_heads][4 * kda_dim + 1] */
     float *residuals;     /* [count][blocks + 1][hidden], with the running sum last */
     float *routes;        /* [count][layers][chosen]: an expert's id, and its weight */
     float *const *memory; /* for each layer: its KDA state, or its cache */

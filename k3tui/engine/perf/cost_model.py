@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from k3tui.checkpoint.checkpoint import Checkpoint
+from k3tui.checkpoint.network import Gqa
 from k3tui.engine.draft_context import MAX_DRAFTS
 from k3tui.engine.perf.rates import Rates
 from k3tui.engine.plan import Plan
@@ -90,13 +91,10 @@ class CostModel:
         self.operations = 2 * (weights + moe_layers * self._chosen * self._expert_weights)
         self.token_bytes = sum(self._layer_bytes) + sum(self._chosen * s for _, s in self._experts)
         self._caching = {n: a for n, a in enumerate(config.attention) if a.position_floats}
-        self._pair_operations = sum(
-            a.pair_operations + _SCORE_OPERATIONS * a.heads for a in self._caching.values()
-        )
+        self._attending = Counter(self._caching.values())  # the layers of each kind
         indexers = [config.indexer for _ in self._caching if config.indexer]
         self._scan_operations = sum(indexer.pair_operations for indexer in indexers)
         self._scan_bytes = 4 * sum(indexer.dim for indexer in indexers)
-        self._pair_bytes = 4 * config.position_floats - self._scan_bytes
         self._seen: Counter[str] = Counter()
 
     def _distinct(self, experts: int, positions: int) -> float:
@@ -119,14 +117,25 @@ class CostModel:
         loading = self._loading_seconds(positions, reading)
         return math.hypot(loading, (positions - 1) * self.operations / self.rates.arithmetic)
 
-    def _attention_operations(self, seen: Pairs) -> int:
-        return seen.attended * self._pair_operations + seen.scanned * self._scan_operations
+    def _attention_work(self, positions: int, seen: Pairs) -> tuple[int, int]:
+        """The operations of all the layers' attention, and the bytes of cache that they cover."""
+        operations = seen.scanned * self._scan_operations
+        covered = (seen.scanned - seen.attended) * self._scan_bytes  # only scans read index keys
+        for kind, layers in self._attending.items():
+            attended = seen.attended
+            if isinstance(kind, Gqa) and kind.window:
+                attended = min(attended, positions * kind.window)
+            operations += (
+                layers * attended * (kind.pair_operations + _SCORE_OPERATIONS * kind.heads)
+            )
+            covered += layers * attended * 4 * kind.position_floats
+        return operations, covered
 
     def _attention_seconds(self, positions: int, seen: Pairs) -> float:
         """Attention's time: memory-bound for one position, and compute-bound for many."""
         rate = self.rates.attention or self.rates.arithmetic / 2
-        loaded = (seen.attended * self._pair_bytes + seen.scanned * self._scan_bytes) / positions
-        return max(loaded / self.rates.memory, self._attention_operations(seen) / rate)
+        operations, covered = self._attention_work(positions, seen)
+        return max(covered / positions / self.rates.memory, operations / rate)
 
     def predict(
         self, plan: Plan, positions: int = 1, context: int = 0, states: int = 1
@@ -230,7 +239,8 @@ class CostModel:
         attention = self._attention_seconds(sweep.positions, seen)
         share = attention / (attention + self._compute_seconds(sweep.positions, reading))
         if share > 0.5:  # the part that should be the larger is the one to correct
-            self._learn("attention", self._attention_operations(seen) / (share * compute))
+            operations, _ = self._attention_work(sweep.positions, seen)
+            self._learn("attention", operations / (share * compute))
         else:
             self._learn_weights(sweep, (1 - share) * compute, reading)
 

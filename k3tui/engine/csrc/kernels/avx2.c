@@ -13,6 +13,7 @@ enum { STACKED = 1, VECTORS = 4, POSITIONS = 3, DIRECT_POSITIONS = 3, ABREAST = 
 
 INLINE vector fused(vector a, vector b, vector sum) { return _mm256_fmadd_ps(a, b, sum); }
 INLINE vector splat(float x) { return _mm256_set1_ps(x); }
+INLINE vector splat_rows(const float *by_row) { return splat(*by_row); }
 INLINE vector load_lanes(const float *x) { return _mm256_loadu_ps(x); }
 INLINE vector load_table(const uint8_t *table) { return (vector)load_twice(table); }
 
@@ -62,6 +63,15 @@ INLINE void decode_packed(const codebook *codes, __m256i table, const uint8_t *b
     join_bytes(_mm256_loadu_si256((const void *)(block + CODE_BYTES)), high, out);
 }
 
+INLINE void widen_fp8(const uint8_t *codes, vector scale, vector out[4]) {
+    UNROLL (i, 2) {
+        const __m128i bytes = _mm_loadu_si128((const void *)(codes + 16 * i));
+        const __m256i halves = (__m256i)FP8_TO_F16((__v16hu)_mm256_cvtepi8_epi16(bytes));
+        out[2 * i] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * scale;
+        out[2 * i + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * scale;
+    }
+}
+
 INLINE vector widen_8(k3_format format, const cursor *row) {
     return widen_plain(format, row->values);
 }
@@ -70,6 +80,8 @@ INLINE void decode_32(k3_format format, const cursor *row, const codebook *codes
                       vector out[4]) {
     if (format == K3_MXFP4)
         decode_mxfp4(row->values, *row->scales, out);
+    else if (format == K3_FP8)
+        widen_fp8(row->values, table, out);
     else if (format == K3_PACKED)
         decode_packed(codes, (__m256i)table, row->values, out);
     else
@@ -78,7 +90,7 @@ INLINE void decode_32(k3_format format, const cursor *row, const codebook *codes
 
 /* BF16 takes half the registers, so it is widened last. */
 INLINE vector step_of(k3_format format, const vector decoded[4], int step) {
-    if (is_plain(format)) return decoded[step];
+    if (is_plain(format) || format == K3_FP8) return decoded[step];
     const __v8su pairs = (__v8su)decoded[step / 2];
     return (vector)(step % 2 ? pairs & 0xffff0000 : pairs << 16);
 }

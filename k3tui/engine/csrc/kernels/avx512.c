@@ -25,6 +25,10 @@ INLINE vector stacked(__m256 first, __m256 second) {
     return _mm512_insertf32x8(_mm512_castps256_ps512(first), second, 1);
 }
 
+INLINE vector splat_rows(const float *by_row) {
+    return _mm512_mask_blend_ps(SECOND_ROW, splat(by_row[0]), splat(by_row[1]));
+}
+
 /* In each quarter: the sums of a's neighbouring lanes, then of b's. */
 INLINE vector add_pairs(vector a, vector b) {
     return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xdd);
@@ -90,6 +94,18 @@ INLINE void widen_packed(const codebook *codes, __m512i table, const cursor *row
     }
 }
 
+INLINE void widen_fp8(const cursor *rows, vector scales, vector out[4]) {
+    const __m256i first = _mm256_loadu_si256((const void *)rows[0].values),
+                  second = _mm256_loadu_si256((const void *)rows[1].values);
+    const __m256i codes[2] = {_mm256_unpacklo_epi64(first, second),
+                              _mm256_unpackhi_epi64(first, second)};
+    UNROLL (i, 2) {
+        const __m512i halves = (__m512i)FP8_TO_F16((__v32hu)_mm512_cvtepi8_epi16(codes[i]));
+        out[i] = _mm512_cvtph_ps(_mm512_castsi512_si256(halves)) * scales;
+        out[i + 2] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1)) * scales;
+    }
+}
+
 INLINE vector widen_past(k3_format format, const cursor *rows, size_t cols) {
     return stacked(widen_plain(format, rows[0].values + bytes_of(format, cols)),
                    widen_plain(format, rows[1].values + bytes_of(format, cols)));
@@ -101,6 +117,8 @@ INLINE void decode_32(k3_format format, const cursor *rows, const codebook *code
                       vector out[4]) {
     if (format == K3_MXFP4)
         widen_mxfp4(rows, out);
+    else if (format == K3_FP8)
+        widen_fp8(rows, table, out);
     else if (format == K3_PACKED)
         widen_packed(codes, (__m512i)table, rows, out);
     else if (format == K3_BF16)

@@ -34,8 +34,12 @@ typedef struct {
     int rows, cols;
     const uint8_t *values;
     size_t stride;         /* bytes from row to row */
-    const uint8_t *scales; /* MXFP4: [rows][cols / GROUP] */
+    const uint8_t *scales; /* MXFP4: [rows][cols / GROUP]. FP8: by block of the whole matrix */
     codebook codes;        /* packed */
+
+    const uint8_t *bias;     /* NULL, or by row of the whole matrix. The kernels do not add it */
+    k3_format vector_format; /* of the bias, and of FP8's scales */
+    int first_row;           /* of these, in the whole matrix */
 } matrix;
 
 /* `count` vectors in and as many out. Strides are in floats. */
@@ -60,7 +64,7 @@ matrix matrix_of(k3_format format, int rows, int cols, const void *values, const
 /* Up to `count` rows, from `first` on. */
 matrix matrix_rows(matrix whole, int first, int count);
 
-/* One weight. Every format widens to float32 exactly. */
+/* One weight as float32. That is exact, except that FP8 times a float32 scale is rounded once. */
 float matrix_at(const matrix *w, int row, int col);
 
 float mxfp4_value(int code, int scale);
@@ -94,6 +98,7 @@ typedef struct {
     void (*gate)(float *x, const float *gate, int n);
     void (*silu)(float *gate, const float *up, int n);
     void (*situ)(float *gate, const float *up, float beta, float linear_beta, int n);
+    void (*clamped_swiglu)(float *gate, const float *up, float limit, int n);
     void (*phases)(float *cosines, float *sines, const double *rates, double scale, int position,
                    int n);
     void (*rotate)(float *x, const float *cosines, const float *sines, int pairs);

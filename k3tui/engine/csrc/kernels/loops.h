@@ -148,6 +148,13 @@ static TARGET void situ(float *restrict a, const float *restrict up, float beta,
                (linear_beta * tanh_of(up[i] / linear_beta));
 }
 
+static TARGET void clamped_swiglu(float *restrict a, const float *restrict up, float limit, int n) {
+    for (int i = 0; i < n; i++) {
+        const float g = clamp(a[i], -INFINITY, limit);
+        a[i] = g * sigmoid_of(1.702f * g) * (clamp(up[i], -limit, limit) + 1);
+    }
+}
+
 /* ---- Rotary positions ---- */
 
 /* In double precision, since a float's angle would be off by 0.03 at a million positions. */
@@ -245,5 +252,6 @@ static TARGET uint64_t read_memory(const uint64_t *words, size_t count) {
 #define LOOP_KERNELS                                                                               \
     .dot = dot, .add_scaled = add_scaled, .add_rectified = add_rectified, .rms = rms,              \
     .softmax = softmax, .sigmoid = sigmoid, .gate = gate, .silu = silu, .situ = situ,              \
-    .phases = phases, .rotate = rotate, .convolve = convolve, .bounded_decay = bounded_decay,      \
-    .softplus_decay = softplus_decay, .delta_rule = delta_rule, .read_memory = read_memory
+    .clamped_swiglu = clamped_swiglu, .phases = phases, .rotate = rotate, .convolve = convolve,    \
+    .bounded_decay = bounded_decay, .softplus_decay = softplus_decay, .delta_rule = delta_rule,    \
+    .read_memory = read_memory

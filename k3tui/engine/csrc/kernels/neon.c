@@ -22,6 +22,7 @@ INLINE vector fused(vector a, vector b, vector sum) {
 }
 
 INLINE vector splat(float x) { return (vector){vdupq_n_f32(x), vdupq_n_f32(x)}; }
+INLINE vector splat_rows(const float *by_row) { return splat(*by_row); }
 INLINE vector load_lanes(const float *x) { return (vector){vld1q_f32(x), vld1q_f32(x + 4)}; }
 INLINE vector load_table(const uint8_t *table) {
     return (vector){.first = (float32x4_t)vld1q_u8(table)};
@@ -88,13 +89,23 @@ INLINE void widen_packed(const codebook *codes, uint8x16_t table, const uint8_t 
     join_bytes(load_slots(block + CODE_BYTES), high, out);
 }
 
+INLINE vector widen_f16(float16x8_t halves) {
+    return (vector){vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
+}
+
+INLINE void widen_fp8(const uint8_t *bytes, float32x4_t scale, vector out[4]) {
+    UNROLL (i, 4) {
+        const uint16x8_t codes = (uint16x8_t)vmovl_s8((int8x8_t)vld1_u8(bytes + 8 * i));
+        const vector unscaled = widen_f16((float16x8_t)FP8_TO_F16(codes));
+        out[i] = (vector){unscaled.first * scale, unscaled.second * scale};
+    }
+}
+
 /* A vector's worth of consecutive weights of one row. */
 INLINE vector widen_along(k3_format format, const uint8_t *values) {
     const uint8x16_t bytes = vld1q_u8(values);
     if (format == K3_F32) return (vector){(float32x4_t)bytes, (float32x4_t)vld1q_u8(values + 16)};
-    if (format == K3_F16)
-        return (vector){vcvt_f32_f16(vget_low_f16((float16x8_t)bytes)),
-                        vcvt_high_f32_f16((float16x8_t)bytes)};
+    if (format == K3_F16) return widen_f16((float16x8_t)bytes);
     const uint16x8_t zeros = vdupq_n_u16(0), halves = (uint16x8_t)bytes;
     return vector_of(vzip1q_u16(zeros, halves), vzip2q_u16(zeros, halves));
 }
@@ -107,6 +118,8 @@ INLINE void decode_32(k3_format format, const cursor *row, const codebook *codes
                       vector out[4]) {
     if (format == K3_MXFP4)
         widen_mxfp4(row->values, &mxfp4_tables[*row->scales], out);
+    else if (format == K3_FP8)
+        widen_fp8(row->values, table.first, out);
     else if (format == K3_PACKED)
         widen_packed(codes, (uint8x16_t)table.first, row->values, out);
     else

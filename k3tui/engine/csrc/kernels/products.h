@@ -4,8 +4,9 @@
  *   VECTORS           how many are multiplied side by side
  *   POSITIONS         by so many positions, whose sums all stay in registers
  *   DIRECT_POSITIONS  or by so many, where weights are widened in the same loop
- *   ABREAST           how many vectors of MXFP4 or packed weights one position decodes together
+ *   ABREAST           how many vectors of coded weights one position decodes together
  *   decode_32         reads 32 columns, from which step_of gives each eight as a vector
+ *   splat_rows        a vector with a value for each of its rows
  *   SETTLE, fused, splat, load_lanes, load_table, widen_8, store_totals
  */
 
@@ -72,6 +73,13 @@ INLINE void prefetch_rows(const cursor rows[ROWS], size_t lead) {
     UNROLL (r, ROWS) prefetch(rows[r].values + lead);
 }
 
+/* The FP8 scales of ROWS rows, at a column. */
+INLINE void load_scales(const matrix *w, int first, int apart, size_t col, vector scales[VECTORS]) {
+    float by_row[ROWS];
+    UNROLL (r, ROWS) by_row[r] = fp8_scale(w, MIN(first + r * apart, w->rows - 1), col);
+    UNROLL (v, VECTORS) scales[v] = splat_rows(by_row + v * STACKED);
+}
+
 /* Adds `cols` columns of ROWS rows, from `from` on, to the sums of `count` positions. If `widened`
  * is given, the weights are left there for further positions. Past the matrix's end the last row
  * repeats, and its results are to be dropped. */
@@ -83,7 +91,8 @@ INLINE void add_columns(k3_format format, const matrix *w, int first, size_t fro
     const size_t lead = in_streams(format) ? STREAM_LEAD : lead_rows * w->stride;
     cursor rows[ROWS], later = cursor_at(format, w, first + lead_rows, 0);
     UNROLL (r, ROWS) rows[r] = cursor_at(format, w, MIN(first + r * apart, w->rows - 1), from);
-    const vector table = format == K3_PACKED ? load_table(w->codes.table) : splat(0);
+    vector tables[VECTORS]; /* what decoding needs beside the rows: a pack's table, or scales */
+    UNROLL (v, VECTORS) tables[v] = format == K3_PACKED ? load_table(w->codes.table) : splat(0);
     /* One position's multiplies wait for each other, so rows take turns. */
     const int abreast = !is_plain(format) && count == 1 ? ABREAST : 1, turns = VECTORS / abreast;
 
@@ -94,11 +103,14 @@ INLINE void add_columns(k3_format format, const matrix *w, int first, size_t fro
     for (; step + 4 <= cols / 8; step += 4) {
         if (how == IN_ORDER) prefetch_in_order(format, &later);
         if (how == ROW_BY_ROW) prefetch_rows(rows, lead);
+        if (format == K3_FP8 && 8 * step % K3_FP8_BLOCK == 0)
+            load_scales(w, first, apart, from + 8 * step, tables);
         UNROLL (turn, turns) {
             vector decoded[ABREAST][4];
-            UNROLL (j, abreast)
-                decode_32(format, &rows[(turn * abreast + j) * STACKED], &w->codes, table,
-                          decoded[j]);
+            UNROLL (j, abreast) {
+                const int v = turn * abreast + j;
+                decode_32(format, &rows[v * STACKED], &w->codes, tables[v], decoded[j]);
+            }
             UNROLL (i, 4) {
                 UNROLL (j, abreast) {
                     const int v = turn * abreast + j;
@@ -265,7 +277,7 @@ static TARGET void multiply_block(const matrix *w, batch b) {
 }
 
 static TARGET void multiply(const matrix *w, batch b) {
-    if (w->cols % 8) {
+    if (w->cols % (is_plain(w->format) ? 8 : GROUP)) {
         scalar_kernels.multiply(w, b);
         return;
     }

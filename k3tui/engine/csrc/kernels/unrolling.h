@@ -1,6 +1,6 @@
 /* How the vector kernels get a loop for each format. Each defines TARGET first. */
+#include "kernels/floats.h"
 #include "kernels/packed.h"
-#include "system/system.h"
 
 /* A loop that is written out in full, so that what it indexes can live in registers. */
 #define UNROLL(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
@@ -8,6 +8,7 @@
 /* Calls an inlined function with the format as a constant, so each format gets its own loop. */
 #define BY_FORMAT(format, function, ...)                                                           \
     ((format) == K3_MXFP4    ? function(K3_MXFP4, __VA_ARGS__)                                     \
+     : (format) == K3_FP8    ? function(K3_FP8, __VA_ARGS__)                                       \
      : (format) == K3_PACKED ? function(K3_PACKED, __VA_ARGS__)                                    \
                              : BY_PLAIN_FORMAT(format, function, __VA_ARGS__))
 
@@ -22,9 +23,12 @@ typedef struct {
 } cursor;
 
 /* The others come in groups of 32 columns. */
-INLINE bool is_plain(k3_format format) { return format != K3_MXFP4 && format != K3_PACKED; }
+INLINE bool is_plain(k3_format format) {
+    return format == K3_BF16 || format == K3_F16 || format == K3_F32;
+}
 
 INLINE size_t bytes_of(k3_format format, size_t cols) {
     if (format == K3_PACKED) return cols / GROUP * BLOCK_BYTES;
+    if (format == K3_FP8) return cols;
     return format == K3_MXFP4 ? cols / 2 : format == K3_F32 ? cols * 4 : cols * 2;
 }

@@ -27,9 +27,10 @@ typedef struct {
 } attention_job;
 
 static attention_job carve(arena *a, attention form, batch_shape size) {
+    if (form.window) size.context = MIN(size.context, form.window + MAX_QUERIES);
     attention_job job = {.form = form, .size = size};
     job.queries = arena_rows(a, size.threads, MAX_QUERIES * form.key_width);
-    job.stride = row_stride(size.context);
+    job.stride = row_stride(size.context + (form.sinks != NULL));
     job.scores_per_thread = MAX(job.stride, MIN(MAX_QUERIES * job.stride, (size_t)MAX_SCORES));
     job.all_scores =
         MAX(size.threads * job.scores_per_thread, form.groups * form.heads * job.stride);
@@ -55,7 +56,7 @@ static int seen_by(const attention_job *job, int position) { return job->views[p
 /* Some columns of the cache, as far as a position sees. */
 static matrix cached(const attention_job *job, int position, int first_column, int width) {
     const view v = job->views[position];
-    return matrix_in(columns(v.cache, first_column), v.seen, width);
+    return matrix_in(columns(rows_after(v.cache, v.skipped), first_column), v.seen, width);
 }
 
 static matrix keys_of(const attention_job *job, int position, int group) {
@@ -82,6 +83,14 @@ static share share_of(const attention_job *job, int index) {
     return (share){group, group * heads + within, MIN(job->heads_per_task, heads - within)};
 }
 
+/* Turns one head's scores into weights. A sink takes its share in the room after them. */
+static void weigh(const attention_job *job, int position, int head, float *scores) {
+    const attention *form = &job->form;
+    int count = seen_by(job, position);
+    if (form->sinks) scores[count++] = form->sinks[head] / form->factor;
+    job->s->kernels->softmax(scores, form->factor, count);
+}
+
 static void gather(const attention_job *job, int position, share heads, rows scores, int column,
                    int width) {
     const attention *form = &job->form;
@@ -94,24 +103,26 @@ static void gather(const attention_job *job, int position, share heads, rows sco
 
 /* ---- All three passes in one task ---- */
 
-/* Positions with one cache are scored together, as far as the last of them sees, and each then uses
- * only the scores of what it sees itself. */
+/* Positions with one cache are scored together, against all that any of them sees, and each then
+ * uses only the scores of what it sees itself. */
 static void attend_together(const attention_job *job, int thread, int first, int count,
                             share heads) {
-    const kernel_set *kernels = job->s->kernels;
+    const view earliest = job->views[first], latest = job->views[first + count - 1];
     rows queries = {row(job->queries, thread), (size_t)job->form.key_width};
     rows scores = {job->scores + thread * job->scores_per_thread, job->stride};
 
     for (int i = 0; i < count; i++)
         memcpy(row(queries, i * heads.count), heads_of(job, first + i, heads.first).data,
                (size_t)heads.count * queries.stride * sizeof(float));
-    matrix keys = keys_of(job, first + count - 1, heads.group);
-    kernels->multiply(&keys, batch_of(queries, scores, count * heads.count));
+    matrix keys = keys_of(job, first, heads.group);
+    keys.rows = latest.skipped + latest.seen - earliest.skipped;
+    job->s->kernels->multiply(&keys, batch_of(queries, scores, count * heads.count));
 
     for (int p = first; p < first + count; p++, scores.data = row(scores, heads.count)) {
+        const rows own = columns(scores, job->views[p].skipped - earliest.skipped);
         for (int head = 0; head < heads.count; head++)
-            kernels->softmax(row(scores, head), job->form.factor, seen_by(job, p));
-        gather(job, p, heads, scores, 0, job->form.value_width);
+            weigh(job, p, heads.first + head, row(own, head));
+        gather(job, p, heads, own, 0, job->form.value_width);
     }
 }
 
@@ -171,8 +182,7 @@ static void softmax_task(void *argument, int task, int thread) {
     (void)thread;
     const attention_job *job = argument;
     const int position = job->first + task % job->positions, head = task / job->positions;
-    job->s->kernels->softmax(scores_of(job, position, head).data, job->form.factor,
-                             seen_by(job, position));
+    weigh(job, position, head, scores_of(job, position, head).data);
 }
 
 /* Each column of the values is a sum of its own, down the whole cache. */
@@ -234,7 +244,7 @@ void attend_to_views(sweep *s, attention form, batch_shape size, const view *vie
     job.q = q;
     const bool few = size.positions * form.groups < 2 * size.threads;
     const bool cramped = queries_per_thread(&job) < MIN(form.heads, MAX_QUERIES / 4);
-    if (size.context >= LONG_CONTEXT && (few || cramped))
+    if (job.size.context >= LONG_CONTEXT && (few || cramped))
         attend_by_passes(&job);
     else
         attend_by_queries(&job);
@@ -242,8 +252,9 @@ void attend_to_views(sweep *s, attention form, batch_shape size, const view *vie
 
 view view_of(const sweep *s, attention form, int position) {
     const place at = s->places[position];
-    return (view){{at.run->memory[s->layer], (size_t)form.cache_width},
-                  at.run->position + (form.ahead ? at.run->count : at.index + 1)};
+    const int end = at.run->position + (form.ahead ? at.run->count : at.index + 1);
+    const int seen = form.window ? MIN(end, form.window) : end;
+    return (view){{at.run->memory[s->layer], (size_t)form.cache_width}, seen, end - seen};
 }
 
 void attend(sweep *s, attention form, rows q) {

@@ -10,8 +10,10 @@ typedef struct {
     /* A position's row of the cache holds each group's key from its start, and each group's value
      * from `first_value` on. The two may overlap. */
     int cache_width, first_value;
-    float factor; /* of the scores */
-    bool ahead;   /* a position sees all of its run, and not only its past */
+    float factor;       /* of the scores */
+    bool ahead;         /* a position sees all of its run, and not only its past */
+    int window;         /* the positions that one sees, with its own; 0 for all */
+    const float *sinks; /* NULL, or for each head: a score that brings no value */
 } attention;
 
 /* A row of q is each head's query, key_width apart. What the head gathers takes its place. The
@@ -19,10 +21,10 @@ typedef struct {
 void attend(sweep *s, attention form, rows q);
 void attend_measure(arena *a, attention form, batch_shape size);
 
-/* The rows that one position attends to. */
+/* The rows that one position attends to: `seen` of them, after those that it has left behind. */
 typedef struct {
     rows cache;
-    int seen;
+    int seen, skipped;
 } view;
 
 view view_of(const sweep *s, attention form, int position);

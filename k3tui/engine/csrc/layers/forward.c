@@ -63,6 +63,9 @@ static bool logits_step(sweep *s, const k3_model *model, rows x, float *logits) 
     rows y = {logits, (size_t)s->shape->vocabulary};
     residual_read(s, &model->output, blocks_after(s->shape, s->shape->layers), x);
     multiply(s, &model->head, x, y);
+    const float divisor = s->shape->logit_divisor;
+    if (divisor != 1)
+        for (size_t i = 0; i < s->size.positions * y.stride; i++) logits[i] /= divisor;
     return step_succeeded(s, y, s->shape->vocabulary);
 }
 

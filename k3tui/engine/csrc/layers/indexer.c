@@ -151,7 +151,7 @@ static void pick_task(void *argument, int n, int thread) {
         job->views[n] = view_of(job->s, job->form, job->first + n);
     } else if (check_finite(job->s, row(job->indices, n), count)) {
         pick_top_k(row(job->indices, n), count, picks, job->picks + n * picks);
-        job->views[n] = (view){rows_after(job->copies, n * picks), picks};
+        job->views[n] = (view){rows_after(job->copies, n * picks), picks, 0};
     }
 }
 

@@ -1,5 +1,8 @@
 /* Kimi Delta Attention: each head keeps a matrix, which a gated delta rule rewrites at every
- * position. A head's state is that matrix, then the recent inputs of its three convolutions. */
+ * position. A head's state is that matrix, then the recent inputs of its three convolutions.
+ *
+ * The gated delta net is the case in which a head's channels all decay alike, and several heads
+ * share a query and a key. */
 #include "layers/sweep.h"
 
 #include <math.h>
@@ -7,9 +10,9 @@
 
 static const float UNIT_EPS = 1e-6f;
 
-/* What moves the state on by one position: all heads' values, before the convolutions. */
+/* What moves one head's state on by one position, before the convolutions. */
 typedef struct {
-    float *q, *k, *v, *z, *beta;
+    const float *q, *k, *v, *z, *beta;
 } inputs;
 
 static int past_floats(const k3_shape *shape) { return (shape->conv_taps - 1) * shape->kda_dim; }
@@ -18,50 +21,73 @@ static size_t head_floats(const k3_shape *shape) {
     return (size_t)shape->kda_dim * shape->kda_dim + 3 * (size_t)past_floats(shape);
 }
 
+/* Where a head's query and key start, among those of all heads. */
+static int key_offset(const k3_shape *shape, int head) {
+    return head / (shape->kda_heads / shape->kda_key_heads) * shape->kda_dim;
+}
+
+/* The values of z that each head has: one, or one for each channel. */
+static int decay_count(const k3_shape *shape, const k3_kda *w) {
+    return w->f_proj.rows / shape->kda_heads;
+}
+
 static void scale_to_length(const kernel_set *kernels, float *x, float length, int n) {
     float factor = length / sqrtf(kernels->dot(x, x, n) + UNIT_EPS);
     for (int i = 0; i < n; i++) x[i] *= factor;
 }
 
-/* Moves one head's state on, and uses up its inputs. The head's output takes the place of z. */
-static void advance(const k3_engine *e, const k3_kda *w, float *state, int head, inputs in) {
+/* The share of a head's state that each channel keeps. */
+static void decay_of(const k3_engine *e, const k3_kda *w, int head, const float *z, float *decay) {
+    const k3_shape *shape = &e->model->shape;
+    const int count = decay_count(shape, w);
+    const float *bias = w->dt_bias + head * count;
+    memcpy(decay, z, (size_t)count * sizeof *z);
+    if (shape->bounded_gate)
+        e->kernels->bounded_decay(decay, bias, w->A_log[head], shape->gate_lower_bound, count);
+    else
+        e->kernels->softplus_decay(decay, bias, w->A_log[head], count);
+    for (int i = count; i < shape->kda_dim; i++) decay[i] = decay[0];
+}
+
+/* Moves one head's state on. Its output may take the place of an input. */
+static void advance(const k3_engine *e, const k3_kda *w, float *state, int head, inputs in,
+                    float *out) {
     const k3_shape *shape = &e->model->shape;
     const kernel_set *kernels = e->kernels;
-    const int dim = shape->kda_dim, taps = shape->conv_taps, at = head * dim;
-    float *q = in.q + at, *k = in.k + at, *v = in.v + at, *z = in.z + at;
-    float *past = state + dim * dim, beta = in.beta[head], decay[dim];
+    const int dim = shape->kda_dim, taps = shape->conv_taps, key = key_offset(shape, head);
+    float *past = state + dim * dim, beta = *in.beta, q[dim], k[dim], v[dim], decay[dim];
+    memcpy(q, in.q, sizeof q);
+    memcpy(k, in.k, sizeof k);
+    memcpy(v, in.v, sizeof v);
 
-    kernels->convolve(q, past, w->q_conv1d + at * taps, taps, dim);
-    kernels->convolve(k, past + past_floats(shape), w->k_conv1d + at * taps, taps, dim);
-    kernels->convolve(v, past + 2 * past_floats(shape), w->v_conv1d + at * taps, taps, dim);
+    kernels->convolve(q, past, w->q_conv1d + key * taps, taps, dim);
+    kernels->convolve(k, past + past_floats(shape), w->k_conv1d + key * taps, taps, dim);
+    kernels->convolve(v, past + 2 * past_floats(shape), w->v_conv1d + head * dim * taps, taps, dim);
     scale_to_length(kernels, q, 1 / sqrtf((float)dim), dim);
     scale_to_length(kernels, k, 1, dim);
-    memcpy(decay, z, sizeof decay);
-    if (shape->bounded_gate)
-        kernels->bounded_decay(decay, w->dt_bias + at, w->A_log[head], shape->gate_lower_bound,
-                               dim);
-    else
-        kernels->softplus_decay(decay, w->dt_bias + at, w->A_log[head], dim);
+    decay_of(e, w, head, in.z, decay);
     kernels->sigmoid(&beta, 1);
-    kernels->delta_rule(state, q, k, v, decay, beta, z, dim);
+    kernels->delta_rule(state, q, k, v, decay, beta, out, dim);
 }
 
 /* ---- The journal of drafts ---- */
 
-static inputs journal_entry(const k3_shape *shape, const k3_run *run, int layer, int draft) {
-    const size_t width = (size_t)shape->kda_heads * shape->kda_dim;
-    float *at =
-        run->journal + (size_t)(layer * run->drafts + draft) * (4 * width + shape->kda_heads);
-    return (inputs){at, at + width, at + 2 * width, at + 3 * width, at + 4 * width};
+static float *journal_entry(const k3_shape *shape, const k3_run *run, int layer, int draft,
+                            int head) {
+    const size_t index = (size_t)(layer * run->drafts + draft) * shape->kda_heads + head;
+    return run->journal + index * (4 * shape->kda_dim + 1);
 }
 
-static void copy_head(inputs to, inputs from, int head, int dim) {
-    const size_t at = (size_t)head * dim, bytes = (size_t)dim * sizeof(float);
-    memcpy(to.q + at, from.q + at, bytes);
-    memcpy(to.k + at, from.k + at, bytes);
-    memcpy(to.v + at, from.v + at, bytes);
-    memcpy(to.z + at, from.z + at, bytes);
-    to.beta[head] = from.beta[head];
+static void write_entry(float *entry, inputs in, int dim, int decays) {
+    memcpy(entry, in.q, (size_t)dim * sizeof *entry);
+    memcpy(entry + dim, in.k, (size_t)dim * sizeof *entry);
+    memcpy(entry + 2 * dim, in.v, (size_t)dim * sizeof *entry);
+    memcpy(entry + 3 * dim, in.z, (size_t)decays * sizeof *entry);
+    entry[4 * dim] = *in.beta;
+}
+
+static inputs read_entry(const float *entry, int dim) {
+    return (inputs){entry, entry + dim, entry + 2 * dim, entry + 3 * dim, entry + 4 * dim};
 }
 
 typedef struct {
@@ -76,9 +102,11 @@ static void replay_task(void *argument, int task, int thread) {
     const k3_shape *shape = &job->engine->model->shape;
     const int layer = task / shape->kda_heads, head = task % shape->kda_heads;
     const k3_kda *w = &job->engine->model->layers[layer].kda;
-    for (int draft = 0; w->o_proj.rows && draft < job->accepted; draft++)
+    for (int draft = 0; w->o_proj.rows && draft < job->accepted; draft++) {
+        float *entry = journal_entry(shape, job->run, layer, draft, head);
         advance(job->engine, w, job->run->memory[layer] + head * head_floats(shape), head,
-                journal_entry(shape, job->run, layer, draft));
+                read_entry(entry, shape->kda_dim), entry);
+    }
 }
 
 void k3_accept(k3_engine *e, const k3_run *run, int accepted) {
@@ -92,16 +120,22 @@ void k3_accept(k3_engine *e, const k3_run *run, int accepted) {
 typedef struct {
     sweep *s;
     const k3_kda *w;
-    rows q, k, v, z, beta, gate, low_z, low_gate;
+    rows q, k, v; /* side by side. The heads' outputs take the place of v */
+    rows z, beta, gate, low_z, low_gate;
     rows spares; /* for each run and head. A state cannot be rewound, so a step works on a copy. */
     rows trials; /* for each thread: a copy of that copy, for the drafts */
 } kda_job;
 
 static kda_job carve(arena *a, const k3_kda *w, batch_shape size) {
     kda_job job = {.w = w};
-    rows *wide[] = {&job.q, &job.k, &job.v, &job.z, &job.gate};
-    for (size_t i = 0; i < sizeof wide / sizeof *wide; i++)
-        *wide[i] = arena_rows(a, size.positions, w->q_proj.rows);
+    const int keys = size.shape->kda_key_heads * size.shape->kda_dim;
+    job.q = arena_rows(a, size.positions, 2 * keys + w->o_proj.cols);
+    if (a->base) {
+        job.k = columns(job.q, keys);
+        job.v = columns(job.q, 2 * keys);
+    }
+    job.z = arena_rows(a, size.positions, w->f_proj.rows);
+    job.gate = arena_rows(a, size.positions, w->g_proj.rows);
     job.beta = arena_rows(a, size.positions, size.shape->kda_heads);
     job.low_z = arena_rows(a, size.positions, w->f_a_proj.rows);
     job.low_gate = arena_rows(a, size.positions, w->g_a_proj.rows);
@@ -130,26 +164,38 @@ static void save_snapshots(const sweep *s, const k3_run *run, int count, int hea
                    floats * sizeof *state);
 }
 
+static void gate_output(const sweep *s, float *out, float *gate) {
+    const int dim = s->shape->kda_dim;
+    if (s->shape->silu_output) {
+        s->kernels->silu(gate, out, dim);
+        memcpy(out, gate, (size_t)dim * sizeof *out);
+    } else {
+        s->kernels->gate(out, gate, dim);
+    }
+}
+
 static void head_task(void *argument, int task, int thread) {
     const kda_job *job = argument;
     const sweep *s = job->s;
     const k3_run *run = run_of(s, task);
     const int first = s->starts[task / s->shape->kda_heads], head = task % s->shape->kda_heads;
-    const int dim = s->shape->kda_dim;
+    const int dim = s->shape->kda_dim, key = key_offset(s->shape, head);
+    const int decays = decay_count(s->shape, job->w);
     const size_t bytes = head_floats(s->shape) * sizeof(float);
 
     float *state = memcpy(row(job->spares, task), state_of(s, task), bytes);
     for (int i = 0; i < run->count && !halted(s); i++) {
         const int p = first + i, draft = i - (run->count - run->drafts);
-        inputs in = {row(job->q, p), row(job->k, p), row(job->v, p), row(job->z, p),
-                     row(job->beta, p)};
+        float *out = row(job->v, p) + head * dim;
+        const inputs in = {row(job->q, p) + key, row(job->k, p) + key, out,
+                           row(job->z, p) + head * decays, row(job->beta, p) + head};
         if (draft == 0) state = memcpy(row(job->trials, thread), state, bytes);
-        if (draft >= 0) copy_head(journal_entry(s->shape, run, s->layer, draft), in, head, dim);
-        advance(s->engine, job->w, state, head, in);
+        if (draft >= 0)
+            write_entry(journal_entry(s->shape, run, s->layer, draft, head), in, dim, decays);
+        advance(s->engine, job->w, state, head, in, out);
         save_snapshots(s, run, i + 1, head, state);
-        float *out = in.z + head * dim;
         s->kernels->rms(out, out, job->w->o_norm, s->shape->eps, dim);
-        s->kernels->gate(out, row(job->gate, p) + head * dim, dim);
+        gate_output(s, out, row(job->gate, p) + head * dim);
     }
 }
 
@@ -168,7 +214,7 @@ rows kda(sweep *s, const k3_kda *w, rows x, rows y) {
     multiply_each(s, w->g_a_proj.rows ? 3 : 4, second);
     if (w->g_a_proj.rows) multiply(s, &w->g_proj, job.low_gate, job.gate);
     parallel(s, s->size.runs * s->shape->kda_heads, head_task, &job);
-    multiply(s, &w->o_proj, job.z, y);
+    multiply(s, &w->o_proj, job.v, y);
     return job.spares;
 }
 

@@ -42,8 +42,10 @@ static void limited_silu(const sweep *s, float *gate, const float *up, float lim
 }
 
 void activate(const sweep *s, float *gate, const float *up, float limit, int width) {
-    if (s->shape->situ)
+    if (s->shape->activation == K3_SITU)
         s->kernels->situ(gate, up, s->shape->situ_beta, s->shape->situ_linear_beta, width);
+    else if (s->shape->activation == K3_CLAMPED_SWIGLU)
+        s->kernels->clamped_swiglu(gate, up, limit, width);
     else if (limit > 0)
         limited_silu(s, gate, up, limit, width);
     else

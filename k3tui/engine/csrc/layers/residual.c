@@ -45,8 +45,10 @@ void embed(sweep *s, rows x) {
     for (int p = 0; p < s->size.positions && !halted(s); p++) {
         const place at = s->places[p];
         const float *features = at.run->features ? at.run->features[at.index] : NULL;
-        memcpy(residual(s, p, sum_slot(s->shape)), features ? features : row(x, p),
-               s->shape->hidden * sizeof(float));
+        const float *embedding = features ? features : row(x, p);
+        float *sum = residual(s, p, sum_slot(s->shape));
+        for (int i = 0; i < s->shape->hidden; i++)
+            sum[i] = s->shape->embedding_scale * embedding[i];
     }
 }
 
@@ -125,7 +127,8 @@ static void add_task(void *argument, int position, int thread) {
         memcpy(residual(s, position, job->block), sum, bytes);
         memset(sum, 0, bytes);
     }
-    s->kernels->add_scaled(sum, 1, row(job->vectors, position), s->shape->hidden);
+    s->kernels->add_scaled(sum, s->shape->residual_scale, row(job->vectors, position),
+                           s->shape->hidden);
 }
 
 void residual_add(sweep *s, int block, rows y) {

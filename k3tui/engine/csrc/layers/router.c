@@ -18,13 +18,16 @@ routing routing_carve(arena *a, const k3_moe *w, batch_shape size) {
 
 /* ---- Choosing ---- */
 
-/* The sum of the two largest biased scores. */
-static float worth_of(const float *score, const float *bias, int count) {
+static float biased(const routing *r, const float *score, int expert) {
+    return r->w->bias ? score[expert] + r->w->bias[expert] : score[expert];
+}
+
+/* The sum of the two largest biased scores of a group. */
+static float worth_of(const routing *r, const float *score, int group, int size) {
     float first = -INFINITY, second = -INFINITY;
-    for (int e = 0; e < count; e++) {
-        const float biased = score[e] + bias[e];
-        second = MAX(second, MIN(first, biased));
-        first = MAX(first, biased);
+    for (int e = group * size; e < (group + 1) * size; e++) {
+        second = MAX(second, MIN(first, biased(r, score, e)));
+        first = MAX(first, biased(r, score, e));
     }
     return first + second;
 }
@@ -35,7 +38,7 @@ static void keep_groups(const routing *r, const float *score, bool *kept) {
     const int groups = shape->expert_groups, size = r->w->router.rows / groups;
     float worth[groups];
     for (int g = 0; g < groups; g++) {
-        worth[g] = worth_of(score + g * size, r->w->bias + g * size, size);
+        worth[g] = worth_of(r, score, g, size);
         kept[g] = false;
     }
     for (int n = 0; n < shape->kept_groups; n++) {
@@ -46,30 +49,48 @@ static void keep_groups(const routing *r, const float *score, bool *kept) {
     }
 }
 
+/* Both turn the scores of the chosen experts into their weights. */
+static void weigh_by_softmax(const sweep *s, float *score, const int *ranked) {
+    const int chosen = s->shape->chosen;
+    float weights[chosen];
+    for (int n = 0; n < chosen; n++) weights[n] = score[ranked[n]];
+    s->kernels->softmax(weights, 1, chosen);
+    for (int n = 0; n < chosen; n++) score[ranked[n]] = weights[n];
+}
+
+static void weigh_by_share(const k3_shape *shape, float *score, const int *ranked) {
+    float total = 0;
+    for (int n = 0; n < shape->chosen; n++) total += score[ranked[n]];
+    const float divisor = shape->renormalise ? total + 1e-20f : 1;
+    for (int n = 0; n < shape->chosen; n++)
+        score[ranked[n]] = score[ranked[n]] / divisor * shape->routed_scale;
+}
+
 static void choose_task(void *argument, int position, int thread) {
     (void)thread;
     const routing *r = argument;
     const k3_shape *shape = r->s->shape;
     const int experts = r->w->router.rows, size = experts / shape->expert_groups;
-    const float *bias = r->w->bias;
-    float *score = row(r->shares, position), total = 0;
+    float *score = row(r->shares, position);
+    int *ranked = r->ranked + position * shape->chosen;
     bool *chose = r->chose + (size_t)position * experts, kept[shape->expert_groups];
 
-    r->s->kernels->sigmoid(score, experts);
+    if (!shape->softmax_router) r->s->kernels->sigmoid(score, experts);
     keep_groups(r, score, kept);
     memset(chose, 0, (size_t)experts * sizeof *chose);
     for (int n = 0; n < shape->chosen; n++) {
         int best = -1;
         for (int g = 0; g < shape->expert_groups; g++)
             for (int e = g * size; kept[g] && e < (g + 1) * size; e++)
-                if (!chose[e] && (best < 0 || score[e] + bias[e] > score[best] + bias[best]))
+                if (!chose[e] && (best < 0 || biased(r, score, e) > biased(r, score, best)))
                     best = e;
         chose[best] = true;
-        r->ranked[position * shape->chosen + n] = best;
-        total += score[best];
+        ranked[n] = best;
     }
-    float divisor = shape->renormalise ? total + 1e-20f : 1;
-    for (int e = 0; e < experts; e++) score[e] = score[e] / divisor * shape->routed_scale;
+    if (shape->softmax_router)
+        weigh_by_softmax(r->s, score, ranked);
+    else
+        weigh_by_share(shape, score, ranked);
 }
 
 /* From the logits in `shares`. Lists every position's first choice, then their second, and so on.

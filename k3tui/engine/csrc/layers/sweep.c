@@ -1,5 +1,6 @@
 #include "layers/sweep.h"
 
+#include "kernels/floats.h"
 #include "kernels/packed.h"
 
 #include <math.h>
@@ -87,6 +88,13 @@ grid grid_of(const matrix *w, int positions, int threads) {
     return g;
 }
 
+static void add_bias(const matrix *w, batch b) {
+    for (int r = 0; r < w->rows; r++) {
+        const float bias = float_at(w->vector_format, w->bias, (size_t)(w->first_row + r));
+        for (int p = 0; p < b.count; p++) b.y[p * b.y_stride + r] += bias;
+    }
+}
+
 cell multiply_cell(const sweep *s, const matrix *w, batch b, grid g, int task) {
     int first_position = task / g.row_tasks * g.positions, first_row = task % g.row_tasks * g.rows;
     if (first_row >= w->rows) return (cell){0}; /* a last tile is short of the grid */
@@ -94,14 +102,19 @@ cell multiply_cell(const sweep *s, const matrix *w, batch b, grid g, int task) {
     b = batch_part(b, first_position, g.positions);
     b.y += first_row;
     s->kernels->multiply(&part, b);
+    if (part.bias) add_bias(&part, b);
     return (cell){first_position, b.count, first_row, part.rows};
 }
 
 static matrix tile_of(const sweep *s, const k3_matrix *w, int index, const request *read) {
-    int height = MIN(w->tile_rows, w->rows - index * w->tile_rows);
-    if (s->engine->model->packed[w->first_tile + index])
-        return packed_matrix(height, w->cols, request_data(read), read->span.bytes);
-    return matrix_of(w->format, height, w->cols, request_data(read), NULL);
+    const int first_row = index * w->tile_rows, height = MIN(w->tile_rows, w->rows - first_row);
+    matrix tile = s->engine->model->packed[w->first_tile + index]
+                      ? packed_matrix(height, w->cols, request_data(read), read->span.bytes)
+                      : matrix_of(w->format, height, w->cols, request_data(read), w->scales);
+    tile.bias = (const uint8_t *)w->bias;
+    tile.vector_format = K3_F32;
+    tile.first_row = first_row;
+    return tile;
 }
 
 /* One of a tile's users does this. The others need not wait, since a failure drops the step. */

@@ -110,7 +110,7 @@ typedef struct {
 /* Computes a task's part of the product, and returns which part that was. */
 cell multiply_cell(const sweep *s, const matrix *w, batch b, grid g, int task);
 
-/* y = w x, whether w is pinned or streamed. */
+/* y = w x + any bias, whether w is pinned or streamed. */
 void multiply(sweep *s, const k3_matrix *w, rows x, rows y);
 
 typedef struct {

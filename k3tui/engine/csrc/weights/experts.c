@@ -91,14 +91,18 @@ static int in_file_order(const void *left, const void *right) {
     return (a->offset > b->offset) - (a->offset < b->offset);
 }
 
+static const k3_span *spans_of(const k3_moe *w, int id) {
+    return w->experts + (size_t)id * w->expert_spans;
+}
+
 static void read_expert(expert_cache *c, expert_slot *slot, int id, read_purpose purpose) {
-    const k3_expert *expert = &c->model->layers[c->layer].moe.experts[id];
-    piece pieces[6];
+    const k3_moe *w = &c->model->layers[c->layer].moe;
+    const k3_span *spans = spans_of(w, id);
+    piece pieces[K3_MAX_EXPERT_SPANS];
     size_t count = 0;
-    for (int i = 0; i < 3; i++) {
-        pieces[count++] = (piece){expert->values[i], &slot->values[i]};
-        if (expert->scales[i].bytes) pieces[count++] = (piece){expert->scales[i], &slot->scales[i]};
-    }
+    memset(slot->data, 0, sizeof slot->data);
+    for (int i = 0; i < w->expert_spans; i++)
+        if (spans[i].bytes) pieces[count++] = (piece){spans[i], &slot->data[i]};
     qsort(pieces, count, sizeof *pieces, in_file_order);
 
     request *read = NULL;
@@ -252,13 +256,14 @@ static k3_result damage(k3_status status, k3_span span) {
 k3_result experts_inspect(expert_cache *c, int n) {
     const expert_slot *slot = experts_ahead(c, n);
     if (!slot) return (k3_result){.status = K3_NO_MEMORY};
-    const k3_expert *expert = &c->model->layers[c->layer].moe.experts[c->ids[c->used + n]];
-    for (int i = 0; i < 3 && !slot->cached; i++) {
-        k3_span values = expert->values[i], scales = expert->scales[i];
-        if (is_missing(c->model, values, slot->values[i])) return damage(K3_ONLY_ZEROS, values);
-        if (!scales.bytes) continue;
-        if (is_missing(c->model, scales, slot->scales[i])) return damage(K3_ONLY_ZEROS, scales);
-        if (memchr(slot->scales[i], 255, (size_t)scales.bytes)) return damage(K3_NAN_SCALE, scales);
+    const k3_moe *w = &c->model->layers[c->layer].moe;
+    const k3_span *spans = spans_of(w, c->ids[c->used + n]);
+    for (int i = 0; i < K3_EXPERT_BIASES && !slot->cached; i++) { /* a bias may be all zeros */
+        if (!spans[i].bytes) continue;
+        if (is_missing(c->model, spans[i], slot->data[i])) return damage(K3_ONLY_ZEROS, spans[i]);
+        const bool exponents = w->format == K3_MXFP4 && i >= K3_EXPERT_SCALES;
+        if (exponents && memchr(slot->data[i], 255, (size_t)spans[i].bytes))
+            return damage(K3_NAN_SCALE, spans[i]);
     }
     return (k3_result){.status = K3_OK};
 }

@@ -9,8 +9,8 @@ typedef struct expert_cache expert_cache;
 
 /* One expert in memory, once all its reads are done. Tensors that adjoin on disk share a read. */
 typedef struct expert_slot {
-    const uint8_t *values[3], *scales[3];
-    request reads[6];
+    const uint8_t *data[K3_MAX_EXPERT_SPANS]; /* NULL for a span that it lacks */
+    request reads[K3_MAX_EXPERT_SPANS];
     int read_count;
 
     uint8_t *pages;

@@ -15,6 +15,8 @@ PARROT = DATA / "parrot"
 REPLIES = json.loads((PARROT / "replies.json").read_text(encoding="utf-8"))
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+# The options of `write_parrot` for a model that lists its calls, as Granite does.
+CALL_LIST = {"template": "call-list.jinja", "markers": [], "special": [*SPECIAL, "<|tool_call|>"]}
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _ALPHABET = {byte: 256 + n for n, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 from chat_helpers import as_linear, by_character
 from helpers import DEMO, ling_vocabulary
-from parrot import PARROT, write_parrot
+from parrot import CALL_LIST, PARROT, write_parrot
 
 from k3tui import Chat, Message, Tokenizer
 from k3tui.chat.detokenizer import Detokenizer
@@ -59,6 +59,19 @@ SYNTAXES = {
         "<|im_end|>",
     ),
     "bare": Syntax(THINK, [], JSON, [], "<|im_start|>", "<|im_end|>"),
+    "tags": Syntax(
+        THINK[2:],
+        [],
+        [
+            *["<tool_call>", "\n", "<function=note>", "\n", "<parameter=text>", "\n", "TEXT"],
+            *["\n", "</parameter>", "\n", "</function>", "\n", "</tool_call>"],
+        ],
+        [],
+        "<|im_start|>",
+        "<|im_end|>",
+    ),
+    "listed": Syntax([], ["<|tool_call|>", "["], JSON, ["]"], "<|im_start|>", "<|im_end|>"),
+    "spelt": Syntax([], ["<tool_", "call>", "["], JSON, ["]"], "<|im_start|>", "<|im_end|>"),
     "ling": Syntax(
         ["Hm", "</think>"],
         [],
@@ -121,11 +134,14 @@ def format_of(tmp_path_factory):
     tokenizers = {
         "tagged": Tokenizer(write_parrot(folder("tagged"), ["Hm"])),
         "bare": Tokenizer(write_parrot(folder("bare"), ["Hm"])),
+        "tags": Tokenizer(write_parrot(folder("tags"), ["Hm"], template="function-tags.jinja")),
+        "listed": Tokenizer(write_parrot(folder("listed"), ["Hm"], **CALL_LIST)),
         "ling": Tokenizer(ling_vocabulary(folder("ling"))),
         "k3": Tokenizer(DEMO),
         "linear": as_linear(Tokenizer(DEMO), folder("linear")),
     }
     tokenizers["bare"].chat_template = BARE_TEMPLATE
+    tokenizers["spelt"] = tokenizers["listed"]
     formats = {}
 
     def get(kind, tools=True, **use):
@@ -187,7 +203,7 @@ def test_a_stop_string_may_spell_a_special_token(kind, tools, parse):
 @every_format
 def test_the_end_token_finishes_a_call_and_the_token_limit_drops_it(kind, parse):
     parts = SYNTAXES[kind].call
-    after_value = parts.index("TEXT") + (1 if kind in ("k3", "ling") else 3)
+    after_value = parts.index("TEXT") + (1 if kind in ("k3", "ling", "tags") else 3)
     for length in range(after_value, len(parts)):
         text = calling(kind, "".join(parts[:length]))
         reply = parse(kind, text)
@@ -199,10 +215,16 @@ def test_the_end_token_finishes_a_call_and_the_token_limit_drops_it(kind, parse)
 @pytest.mark.parametrize(
     ("kind", "mention"),
     [
-        *[(kind, "<tool_call>") for kind in ("tagged", "ling")],
-        *[(kind, "<tool_call> and </tool_call>") for kind in ("tagged", "ling")],
+        *[(kind, "<tool_call>") for kind in ("tagged", "tags", "ling")],
+        *[(kind, "<tool_call> and </tool_call>") for kind in ("tagged", "tags", "ling")],
         ("tagged", '<tool_call>{"name" comes'),
         ("tagged", '<tool_call>{"name": "note", "args": {"text": "Ferry"}}</tool_call>'),
+        ("tags", "<tool_call><function= is how\nit begins"),
+        ("tags", "<tool_call><parameter=text>"),
+        ("tags", "<function=note>\n</function>"),
+        ("listed", "<|tool_call|>"),
+        ("listed", "<|tool_call|>[1, 2]"),
+        ("spelt", '<tool_call>[{"name": "note", "arguments": {}}]'),
         ("k3", "<|open|>"),
         ("k3", "<|open|>word or <|close|>"),
         ("k3", '<|open|>argument key="a"<|sep|>1<|close|>argument<|sep|>'),
@@ -216,7 +238,7 @@ def test_a_marker_that_opens_no_call_is_text(kind, mention, ended, parse):
     text = f"Write\n{mention} first, then close it."
     reply = parse(kind, answering(kind, text), ended=ended)
     assert (reply.answer, reply.calls) == (text, [])
-    if kind != "linear":
+    if SYNTAXES[kind].reasoning:
         reply = parse(kind, answering(kind, "So.").replace("Hm", text), ended=ended)
         assert (reply.reasoning, reply.answer) == (text, "So.")
 
@@ -237,6 +259,7 @@ FERRY, BUS = ('{"name": "note", "arguments": {"text": "' + x + '"}}' for x in ("
 K3_CALL = '<|open|>call tool="note"<|sep|>'
 K3_JSON = K3_CALL + '<|open|>json type="object"<|sep|>'
 LINEAR_CALL = "<|tool_call_begin|>functions.note:0<|tool_call_argument_begin|>"
+TAGS_OPEN = "<tool_call>\n<function=note>\n<parameter=text>\nFerry\n"
 LING_BUS = call("ling", "Bus").removeprefix("<tool_call>")
 
 
@@ -254,7 +277,19 @@ LING_BUS = call("ling", "Bus").removeprefix("<tool_call>")
         ("k3", K3_JSON + '{"text": "Ferry"}{"text": "Bus"}', '{"text": "Bus"}', ["Ferry"]),
         ("linear", LINEAR_CALL + '{"text": "Ferry"}{"text": "Bus"}', '{"text": "Bus"}', ["Ferry"]),
         ("linear", call("linear").replace("<|tool_call_end|>", "") * 2, "", ["Ferry", "Ferry"]),
+        ("tags", call("tags").replace("</tool_call>", call("tags", "Bus")), "", ["Ferry", "Bus"]),
+        ("tags", (call("tags") * 2).replace("</tool_call><tool_call>", ""), "", ["Ferry"] * 2),
+        ("tags", f"{TAGS_OPEN}</tool_call>\n" * 2, "", ["Ferry", "Ferry"]),
+        ("tagged", f"<tool_call>\n[{FERRY}, {BUS}]\n</tool_call>", "", ["Ferry", "Bus"]),
+        # Values that end in other ways
+        ("tags", call("tags").replace("\n", ""), "", ["Ferry"]),
+        ("tags", call("tags").replace("Ferry\n", "Ferry"), "", ["Ferry"]),
+        ("tags", f"{TAGS_OPEN}<parameter=at>\n9\n</function>", "", ["Ferry"]),
+        ("tags", call("tags", "<a>\n</function>\n</a>"), "", ["<a>\n</function>\n</a>"]),
+        ("tags", call("tags").replace("Ferry\n", ""), "", [""]),
         # Words after a call that is not closed
+        ("tags", call("tags").replace("\n</tool_call>", " All done."), " All done.", ["Ferry"]),
+        ("spelt", f"{FERRY}] So {BUS}", f" So {BUS}", ["Ferry"]),
         ("tagged", f"<tool_call>{FERRY} Done.", " Done.", ["Ferry"]),
         ("tagged", f"<tool_call>{FERRY[:-1]} Done.", " Done.", ["Ferry"]),
         ("ling", call("ling").replace("\n</tool_call>", "Done."), "Done.", ["Ferry"]),
@@ -267,6 +302,7 @@ LING_BUS = call("ling", "Bus").removeprefix("<tool_call>")
         # No arguments
         ("tagged", '<tool_call>{"name": "note", "arguments": null}</tool_call>', "", [None]),
         ("bare", '{"name": "note", "parameters": null}', "", [None]),
+        ("tags", "<tool_call><function=note>", "", [None]),
         ("ling", "<tool_call>note\n", "", [None]),
         ("k3", K3_JSON + "null<|close|>json<|sep|>", "", [None]),
         ("linear", LINEAR_CALL + " null<|tool_call_end|>", "", [None]),
@@ -287,6 +323,7 @@ K3_RESPONSE = "<|open|>response<|sep|>So.<|close|>response<|sep|>"
     [
         ("tagged", f"<think>\nHm\n{call('tagged')}", ""),
         ("tagged", f"<think>\nHm\n{call('tagged')}\n</think>\n\nSo.", "So."),
+        ("tags", f"Hm\n{call('tags')}\n</think>\n\nSo.", "So."),
         ("ling", f"Hm\n{call('ling')}", ""),
         ("ling", f"Hm\n{call('ling')}</think>So.", "So."),
         ("k3", f"Hm<|close|>think{K3_RESPONSE}{K3_TOOLS}", "So."),
@@ -315,7 +352,7 @@ def test_a_follow_up_closes_no_reasoning_after_a_call_or_an_answer(format_of, pa
     assert followed("ling", f"Hm\n{call('ling')}").startswith("Hm</think><tool_call>note\n")
 
 
-@pytest.mark.parametrize("kind", ["tagged", "ling", "k3", "linear"])
+@pytest.mark.parametrize("kind", ["tagged", "tags", "spelt", "ling", "k3", "linear"])
 @pytest.mark.parametrize("options", [{"tools": False}, {"choice": "none"}])
 def test_a_call_that_may_not_be_made_is_shown_as_it_was_written(kind, options, parse):
     reply = parse(kind, calling(kind, call(kind)), **options)

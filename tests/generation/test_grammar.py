@@ -8,6 +8,7 @@ import jsonschema
 import numpy as np
 import pytest
 from helpers import DATA, DEMO, Outcome, ling_vocabulary
+from parrot import CALL_LIST, write_parrot
 
 from k3tui import Budget, Chat, Job, Message, Model, Sampling, Sweep, Token, generate
 from k3tui.catalog.synthetic import synthesise
@@ -269,13 +270,14 @@ TEMPLATED = {
     "hermes": f"<tool_call>\n{CALL.replace('KEY', 'arguments')}\n</tool_call>",
     "json": CALL.replace("KEY", "parameters"),
 }
+PARROTS = {"tags": {"template": "function-tags.jinja"}, "listed": CALL_LIST}
 LINEAR = (
     "_ _ im_end im_user im_assistant im_system im_middle tool_calls_section_begin "
     "tool_calls_section_end tool_call_begin tool_call_argument_begin tool_call_end"
 )
 
 
-@pytest.fixture(scope="module", params=["k3", "linear", "ling", "hermes", "json"])
+@pytest.fixture(scope="module", params=["k3", "linear", "ling", "hermes", "json", *PARROTS])
 def caller(request, tmp_path_factory):
     """A model for each syntax of call. Its weights are random, so only the grammar makes one."""
     source = DEMO if request.param in ("k3", "linear") else DATA / "text/thinking"
@@ -291,6 +293,8 @@ def caller(request, tmp_path_factory):
             added = description["added_tokens"]
             added.append(added[-1] | {"id": len(tokenizer), "content": "</tool_call>"})
         (folder / "tokenizer.json").write_text(json.dumps(description))
+    elif request.param in PARROTS:
+        write_parrot(folder, ["Hm"], **PARROTS[request.param])
     elif request.param == "ling":
         ling_vocabulary(folder)
     elif request.param == "linear":
@@ -440,7 +444,7 @@ def test_a_tool_gets_unlisted_arguments_only_if_its_schema_says_so(caller, other
     assert ("z" in first_call('{"x": {}, "z": 2}')) == kept
 
 
-@pytest.mark.parametrize("caller", ["k3", "ling"], indirect=True)
+@pytest.mark.parametrize("caller", ["k3", "ling", "tags"], indirect=True)
 def test_a_strict_call_inside_reasoning_outlasts_the_thinking_budget(caller):
     call = forced_reply(caller, "go", '{"x": "one"}')
     form = job_of(caller, schema=None, tools=[STRICT]).prompt.format

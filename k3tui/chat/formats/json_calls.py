@@ -1,7 +1,7 @@
 """Parses tool calls that are JSON objects, such as `{"name": "add", "arguments": {"a": 1}}`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -21,12 +21,15 @@ _State = Callable[[str], tuple[str, str]]
 class JsonCallBody:
     """A CallBody of one or more objects. A call's arguments stream if its name stands before them.
 
-    A call is finished only by what follows its object, which is usually the closing tag.
+    The objects may stand in a list, and after one of the `spelt_tags`, which are ordinary text.
+    A call is finished only by what follows its object: usually the closing tag or bracket.
     """
 
-    def __init__(self, calls: CallLog) -> None:
+    def __init__(self, calls: CallLog, spelt_tags: Sequence[str] = ()) -> None:
         self.has_call = False
         self._calls = calls
+        self._openings = [tag + bracket for tag in ("", *spelt_tags) for bracket in ("", "[")]
+        self._in_list = False
         self._state: _State = self._between_objects
         self._scanner = JsonScanner()
         self._gap = ""  # what precedes the current object: markup if that is a call
@@ -34,7 +37,7 @@ class JsonCallBody:
 
     @property
     def in_object(self) -> bool:
-        return self._state != self._between_objects
+        return self._state not in (self._between_objects, self._after_list)
 
     def add_text(self, text: str) -> str:
         shown = ""
@@ -70,11 +73,15 @@ class JsonCallBody:
             self._calls.end()
         if self._calls.at_limit:
             return "", ""
+        if self._in_list and text.lstrip().startswith("]"):
+            self._gap = ""
+            self._enter(self._after_list)
+            return "", text.partition("]")[2]
         gap, brace, rest = text.partition("{")
         self._gap += gap
         if brace:
             self._enter(self._in_object)
-        if self._gap.strip() not in ("", "," if self.has_call else ""):
+        if not self._gap_may_be_markup(whole=bool(brace)):
             words = self._gap.rstrip()
             self._gap = self._gap.removeprefix(words)
             return words, brace + rest
@@ -112,6 +119,17 @@ class JsonCallBody:
             return self._end_streamed_object(), rest
         return "", ""
 
+    def _after_list(self, text: str) -> tuple[str, str]:
+        return text, ""
+
+    def _gap_may_be_markup(self, whole: bool) -> bool:
+        gap = self._gap.strip()
+        if self.has_call:
+            return gap in ("", ",")
+        if gap.endswith("["):
+            gap = gap[:-1].rstrip() + "["
+        return gap in self._openings if whole else any(x.startswith(gap) for x in self._openings)
+
     def _enter(self, state: _State) -> None:
         self._state = state
         self._scanner = JsonScanner()
@@ -121,6 +139,7 @@ class JsonCallBody:
 
     def _begin_call(self, name: str) -> None:
         self._calls.begin(name)
+        self._in_list |= "[" in self._gap
         self.has_call = True
         self._gap = ""
 

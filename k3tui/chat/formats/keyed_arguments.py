@@ -1,4 +1,4 @@
-"""Tool arguments that a model writes key by key, with strings unquoted, as K3 and Ling do.
+"""Tool arguments that a model writes key by key, with strings unquoted, as K3, Ling and Qwen do.
 
 `ArgumentsWriter` turns them into a JSON object, and `arguments_grammar` holds them to a schema.
 """
@@ -15,6 +15,7 @@ from k3tui.chat.tool_use import json_type
 from k3tui.chat.tools import CallLog, json_text
 
 TypedValues = list[tuple[str, str]]  # each JSON type that a value may have, with its expression
+OwnValues = Callable[[Schema], TypedValues]  # those of a schema, or none to have the usual ones
 
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
@@ -70,11 +71,16 @@ class KeySyntax(NamedTuple):
 
 
 def arguments_grammar(
-    grammar: Grammar, schema: Schema, keys: KeySyntax, argument: Callable[[str, TypedValues], str]
+    grammar: Grammar,
+    schema: Schema,
+    keys: KeySyntax,
+    argument: Callable[[str, TypedValues], str],
+    own_values: OwnValues = lambda rules: [],
 ) -> str:
     """An expression for the schema's properties in order, and then any others that it asks for.
 
     `argument` makes the expression for one of them from those for its key and its values.
+    `own_values` gives the values that a format writes in its own way.
     """
     properties = schema.get("properties")
     required = schema.get("required", [])
@@ -87,7 +93,8 @@ def arguments_grammar(
     definitions = {key: schema[key] for key in DEFINITIONS if key in schema}
     expressions = []
     for key, rules in properties.items():
-        expression = argument(keys.literal(key), _typed_values(grammar, rules, definitions))
+        values = _typed_values(grammar, rules, definitions, own_values)
+        expression = argument(keys.literal(key), values)
         expressions.append(expression if key in required else f"{expression}?")
 
     others = schema.get("additionalProperties", False)
@@ -95,17 +102,21 @@ def arguments_grammar(
         key = " & ~".join([keys.any_key, *map(keys.literal, properties)])
         rules = _ANY_VALUE if others in (True, {}) else others
         with suppress(UnkeyableSchemaError):  # without others, the arguments still fit
-            values = _typed_values(grammar, rules, definitions)
+            values = _typed_values(grammar, rules, definitions, own_values)
             expressions.append(f"{argument(grammar.terminal(key), values)}*")
     return " ".join(expressions)
 
 
 def _typed_values(
-    grammar: Grammar, schema: Any, definitions: Schema, depth: int = 0
+    grammar: Grammar, schema: Any, definitions: Schema, own_values: OwnValues, depth: int = 0
 ) -> TypedValues:
+    if schema is True:
+        schema = {}
     if not isinstance(schema, dict) or depth > _MAX_DEPTH:
         raise UnkeyableSchemaError
     rules = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
+    if own := own_values(rules):
+        return own
     keys = rules.keys()
     type_ = rules.get("type")
     if keys == {"$ref"}:
@@ -124,7 +135,7 @@ def _typed_values(
     elif keys == {"enum"}:
         choices = [{"type": json_type(value), "enum": [value]} for value in rules["enum"]]
     elif type_ == "string":
-        return [("string", _unquoted_string(rules))]
+        return [("string", unquoted_string(rules))]
     elif "type" in rules:
         name = "number" if type_ == "integer" else rules["type"]
         return [(name, grammar.json(rules | definitions))]
@@ -132,11 +143,11 @@ def _typed_values(
         raise UnkeyableSchemaError
     values: TypedValues = []
     for choice in choices:
-        values += _typed_values(grammar, choice, definitions, depth + 1)
+        values += _typed_values(grammar, choice, definitions, own_values, depth + 1)
     return values
 
 
-def _unquoted_string(rules: Schema) -> str:
+def unquoted_string(rules: Schema) -> str:
     """An expression for a string that has limits on its length, or a list of values, alone."""
     if rules.keys() <= {"type", "minLength", "maxLength"}:
         return f"/(?s:.){{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}/"

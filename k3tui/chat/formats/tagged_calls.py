@@ -38,6 +38,8 @@ class TaggedCallParser(ReplyParser):
     call follows stays text.
     """
 
+    opening_tag = CALL
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -50,7 +52,7 @@ class TaggedCallParser(ReplyParser):
         self._inner = inner
         self._new_body = new_body
         self._body: CallBody | None = None
-        self._tag_held = False  # the body's opening tag is not yet known to be markup or text
+        self._held_tag: str | None = None  # the body's opening tag, until known as markup or text
         self._held = ""  # line breaks that end the answer so far: markup if a call comes next
 
     @property
@@ -93,9 +95,8 @@ class TaggedCallParser(ReplyParser):
 
     def _push_marker(self, id_: int, marker: str) -> Piece:
         """Takes a control token that stands outside any body."""
-        if marker == CALL:
-            self._body = self._new_body(self.calls)
-            self._tag_held = True
+        if marker == self.opening_tag:
+            self._begin_body(marker)
             return MARKUP
         piece = self._inner.push(id_)
         if piece.text or self.calls.finished:
@@ -103,6 +104,10 @@ class TaggedCallParser(ReplyParser):
         line_breaks = self._held  # a stop string may join them to this token
         self._held = ""
         return Piece(line_breaks, "answer") if line_breaks else piece
+
+    def _begin_body(self, tag: str) -> None:
+        self._body = self._new_body(self.calls)
+        self._held_tag = tag
 
     def _end_body(self, closed: bool) -> Piece:
         body = self._body
@@ -113,14 +118,14 @@ class TaggedCallParser(ReplyParser):
 
     def _from_body(self, body: CallBody, text: str) -> Piece:
         """Shows the text that the body has returned, after the opening tag if that is text too."""
-        if self._tag_held and body.has_call:
-            self._tag_held = False
+        if self._held_tag is not None and body.has_call:
+            self._held_tag = None
             self._inner.flush()
             self._held = ""
-        elif self._tag_held and (text or not self._body):
-            self._tag_held = False
+        elif self._held_tag is not None and (text or not self._body):
+            text = self._held_tag + text
+            self._held_tag = None
             self._body = None
-            text = CALL + text
         return self.push_text(text) if text else MARKUP
 
     def _hold_line_breaks(self, piece: Piece) -> Piece:

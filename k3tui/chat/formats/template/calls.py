@@ -1,16 +1,36 @@
-"""The two syntaxes of tool call that a chat template may have. In both, a call is a JSON object."""
+"""The syntaxes of tool call that a chat template may have."""
 
+import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 from k3tui.chat.formats.json_calls import JsonCallBody
 from k3tui.chat.formats.tagged_calls import CALL, CALL_END, TaggedCallParser, one_call_a_line
+from k3tui.chat.formats.template.function_grammar import function_element
+from k3tui.chat.formats.template.function_tags import FunctionTagBody
 from k3tui.chat.grammar import FunctionSchemas, Grammar, either, literal
+from k3tui.chat.messages import Message
 from k3tui.chat.parser import Channel, Piece, ReplyParser
-from k3tui.chat.tool_use import ToolUse
-from k3tui.chat.tools import CallLog, json_text
+from k3tui.chat.tool_use import Json, ToolUse, check_json
+from k3tui.chat.tools import CallLog, ToolCall, json_text
+from k3tui.errors import UsageError
 from k3tui.tokenizer import Tokenizer
+
+CALL_LIST = "<|tool_call|>"
+_SPELT_TAGS = (CALL, "<function_call>")  # which Granite 3.1 writes as text, in place of that token
+
+
+def call_arguments(call: ToolCall) -> Json | str:
+    """A call's arguments as the object that templates expect, or as text if they are not one."""
+    try:
+        value = json.loads(call.arguments.strip() or "{}")
+        check_json("arguments", [value])
+    except (ValueError, RecursionError, UsageError):
+        return call.arguments
+    return value if isinstance(value, dict) else call.arguments
 
 
 class CallSyntax(ABC):
@@ -26,13 +46,20 @@ class CallSyntax(ABC):
     def grammar(self, grammar: Grammar, functions: FunctionSchemas, parallel: bool) -> str:
         """An expression for one call, or with `parallel` for as many as the syntax allows."""
 
-    @abstractmethod
     def opens_call(self, tokenizer: Tokenizer, inner: ReplyParser, reply: Sequence[int]) -> bool:
         """Whether a reply's last id may open a call. `inner` is a new parser, of no calls."""
+        return reply[-1] == tokenizer.control(CALL)
 
     def opened_grammar(self, grammar: Grammar, functions: FunctionSchemas) -> str:
         """An expression for an id that `opens_call`, and for all that may follow it as a call."""
         return self.grammar(grammar, functions, parallel=False)
+
+    def for_template(self, message: Message, generated: str = "") -> Message:
+        """An earlier reply that made calls, in the form that the template takes.
+
+        `generated` is text in which the model's own spelling of those calls may be found.
+        """
+        return message
 
 
 class TaggedJsonSyntax(CallSyntax):
@@ -45,12 +72,74 @@ class TaggedJsonSyntax(CallSyntax):
         return TaggedCallParser(tokenizer, inner, calls, JsonCallBody)
 
     def grammar(self, grammar: Grammar, functions: FunctionSchemas, parallel: bool) -> str:
-        body = _call_object(grammar, functions, "arguments")
-        call = grammar.rule(rf'{grammar.marker(CALL)} "\n" {body} "\n" {grammar.marker(CALL_END)}')
-        return one_call_a_line(call, parallel)
+        return _tagged_calls(grammar, _call_object(grammar, functions, "arguments"), parallel)
+
+
+class FunctionTagSyntax(CallSyntax):
+    """A tag for the function and for each parameter, in `<tool_call>` tags, as in Qwen3.5."""
+
+    def parser(
+        self, tokenizer: Tokenizer, inner: ReplyParser, tool_use: ToolUse, prompt: Sequence[int]
+    ) -> ReplyParser:
+        calls = CallLog(prompt, single=not tool_use.parallel)
+        new_body = partial(FunctionTagBody, tools=tool_use.tools)
+        return TaggedCallParser(tokenizer, inner, calls, new_body)
+
+    def grammar(self, grammar: Grammar, functions: FunctionSchemas, parallel: bool) -> str:
+        body = either(function_element(grammar, *function) for function in functions.items())
+        return _tagged_calls(grammar, body, parallel)
+
+    def for_template(self, message: Message, generated: str = "") -> Message:
+        for call in message.tool_calls:
+            if isinstance(call_arguments(call), str):
+                raise UsageError(
+                    f"The arguments of the call of {call.name[:40]!r} are not a JSON object, and "
+                    "this model's chat template takes them one by one. Correct them."
+                )
+        return message
+
+
+class JsonListSyntax(CallSyntax):
+    """A list of `{"name": ..., "arguments": ...}` after `<|tool_call|>`, as Granite 3 asks for.
+
+    The published model spells a tag out instead, which counts only at the start of its answer.
+    Its template has no place for calls, so earlier ones go into the content.
+    """
+
+    def parser(
+        self, tokenizer: Tokenizer, inner: ReplyParser, tool_use: ToolUse, prompt: Sequence[int]
+    ) -> ReplyParser:
+        calls = CallLog(prompt, single=not tool_use.parallel)
+        new_body = partial(JsonCallBody, spelt_tags=_SPELT_TAGS)
+        return _CallListParser(tokenizer, inner, calls, new_body)
+
+    def grammar(self, grammar: Grammar, functions: FunctionSchemas, parallel: bool) -> str:
+        call = grammar.rule(_call_object(grammar, functions, "arguments"))
+        others = f'(", " {call})*' if parallel else ""
+        return f'({grammar.marker(CALL_LIST)} | {_spelt_tag(grammar)}) "[" {call} {others} "]"'
 
     def opens_call(self, tokenizer: Tokenizer, inner: ReplyParser, reply: Sequence[int]) -> bool:
-        return reply[-1] == tokenizer.control(CALL)
+        may_spell_tag = len(reply) == 1 and _may_spell_tag(tokenizer, reply[0])
+        return may_spell_tag or reply[-1] == tokenizer.control(CALL_LIST)
+
+    def opened_grammar(self, grammar: Grammar, functions: FunctionSchemas) -> str:
+        """The answer is any text, unless it begins with a tag."""
+        calls = self.grammar(grammar, functions, parallel=True)
+        return either([calls, _text_without_start(grammar, _spelt_tag(grammar))])
+
+    def for_template(self, message: Message, generated: str = "") -> Message:
+        """After `<|tool_call|>` in an earlier turn, the model leaves its next call unmarked."""
+        members = [
+            (f'"arguments": {call.arguments.strip() or "{}"}', f'"name": {json_text(call.name)}')
+            for call in message.tool_calls
+        ]
+        lists = [
+            ", ".join(f"{{{name}, {arguments}}}" for arguments, name in members),
+            ", ".join(f"{{{arguments}, {name}}}" for arguments, name in members),
+        ]
+        spellings = [f"{tag}[{calls}]" for tag in _SPELT_TAGS for calls in lists]
+        spelling = max(spellings, key=generated.__contains__)
+        return replace(message, content=message.text + spelling, tool_calls=())
 
 
 class BareJsonSyntax(CallSyntax):
@@ -79,8 +168,24 @@ class BareJsonSyntax(CallSyntax):
         calls = [
             f'{heads[name]} " "? {grammar.json(each)} "}}"' for name, each in functions.items()
         ]
-        text = grammar.terminal(f"/(?s:.+)/ & ~({either(heads.values())} /(?s:.*)/)")
-        return either([*calls, text])
+        return either([*calls, _text_without_start(grammar, either(heads.values()))])
+
+
+def _tagged_calls(grammar: Grammar, body: str, parallel: bool) -> str:
+    call = grammar.rule(rf'{grammar.marker(CALL)} "\n" {body} "\n" {grammar.marker(CALL_END)}')
+    return one_call_a_line(call, parallel)
+
+
+def _text_without_start(grammar: Grammar, start: str) -> str:
+    return grammar.terminal(f"/(?s:.+)/ & ~({start} /(?s:.*)/)")
+
+
+def _spelt_tag(grammar: Grammar) -> str:
+    return grammar.terminal(either(map(literal, _SPELT_TAGS)))
+
+
+def _may_spell_tag(tokenizer: Tokenizer, id_: int) -> bool:
+    return tokenizer.token_bytes(id_).startswith(b"<") and not tokenizer.is_control(id_)
 
 
 def _any_head(name: str) -> str:
@@ -104,6 +209,19 @@ def _call_object(grammar: Grammar, functions: FunctionSchemas, arguments_key: st
         head = ["{", '"name"', ": ", literal(name), ", ", literal(arguments_key), ": "]
         choices.append(f'{" ".join(map(literal, head))} {grammar.json(schema)} "}}"')
     return either(choices)
+
+
+class _CallListParser(TaggedCallParser):
+    """Takes calls after `<|tool_call|>`, and after a tag that is spelt out at the reply's start."""
+
+    opening_tag = CALL_LIST
+    _begun = False
+
+    def push(self, id_: int) -> Piece:
+        if not self._begun and self._vocabulary and _may_spell_tag(self._vocabulary, id_):
+            self._begin_body(tag="")
+        self._begun = True
+        return super().push(id_)
 
 
 class _BareCallParser(ReplyParser):

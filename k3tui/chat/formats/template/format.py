@@ -37,9 +37,16 @@ _NO_THINKING_SWITCH = (
 
 class TemplateFormat(ChatFormat):
     def __init__(
-        self, tokenizer: Tokenizer, chat: Chat, allow_control: bool, tool_use: ToolUse, clock: Clock
+        self,
+        tokenizer: Tokenizer,
+        chat: Chat,
+        allow_control: bool,
+        tool_use: ToolUse,
+        clock: Clock,
+        preserve_thinking: bool | None = None,
     ) -> None:
         self._clock = clock
+        self._preserve_thinking = preserve_thinking
         self.notice = ""  # for the user, about an option that may have no effect
         super().__init__(tokenizer, chat, allow_control, tool_use, encode_image=None)
 
@@ -51,6 +58,8 @@ class TemplateFormat(ChatFormat):
         variables: dict[str, object] = {"enable_thinking": chat.thinking}
         if asks_effort:
             variables["reasoning_effort"] = chat.effort
+        if self._preserve_thinking is not None:
+            variables["preserve_thinking"] = self._preserve_thinking
         self._template = self._new_template(**variables)
         if self.tool_use.tools:
             self._need_call_syntax()
@@ -63,6 +72,8 @@ class TemplateFormat(ChatFormat):
             )
         if not chat.thinking and (THINK in source or THINK_END in source):
             self._check_thinking_switch()
+        if self._preserve_thinking is not None and self._can_think:
+            self._check_preserve_thinking()
 
     def _new_template(self, **variables: object) -> ChatTemplate:
         tools = self.tool_use.tools
@@ -79,6 +90,14 @@ class TemplateFormat(ChatFormat):
                 f"{THINK}. Leave thinking on."
             )
         self.notice = _NO_THINKING_SWITCH
+
+    def _check_preserve_thinking(self) -> None:
+        keeps = self._template.keeps_reasoning
+        if keeps != self._preserve_thinking:
+            raise UsageError(
+                f"This model's chat template always {'keeps' if keeps else 'drops'} the reasoning "
+                "of earlier turns, so preserve_thinking cannot be honoured. Take it out."
+            )
 
     @property
     def thinking(self) -> bool:
@@ -129,7 +148,7 @@ class TemplateFormat(ChatFormat):
                 "This model's chat template has no place for tools. Take out tools, tool_calls "
                 "and `tool` messages, or use a model that was tuned to call tools."
             )
-        if not self._template.call_syntax and self._template.tags_calls:
+        if not self._template.call_syntax and self._template.tagged_syntax:
             raise UsageError(
                 f"This model's chat template writes tool calls between {CALL} and {CALL_END}, but "
                 "those tags are not tokens in its vocabulary, so k3tui cannot tell a call from "
@@ -138,8 +157,8 @@ class TemplateFormat(ChatFormat):
         if not self._template.call_syntax:
             raise UsageError(
                 "This model's chat template writes tool calls in a way that k3tui cannot read: it "
-                "knows Qwen3's JSON in <tool_call> tags, and Llama 3's bare JSON. Take out tools, "
-                "or use another model."
+                "knows those of Qwen3, Qwen3-Coder, Granite 3 and Llama 3. Take out tools, or use "
+                "another model."
             )
         return self._template.call_syntax
 
@@ -151,6 +170,7 @@ class TemplateFormat(ChatFormat):
             raise UsageError("This model's chat template needs a message to reply to. Give one.")
         self._check_fields(messages, prefix)
         self._check_length(messages, limit)
+        complete = self._for_template(complete)
         prompt = self._ids(self._template.segments(complete), limit)
         ids = prompt
         if prefix and (prefix.text or prefix.reasoning):
@@ -160,7 +180,8 @@ class TemplateFormat(ChatFormat):
         other_chat = self._ids(self._template.probe_segments(leading_system(complete)))
         after_system = common_length(ids, other_chat)
         after_messages = len(prompt) - len(self._generation_prompt)
-        points = {min(after_system, reply_start), min(after_messages, reply_start)}
+        after_question = common_length(ids, self._before_dropped_reasoning(complete))
+        points = {min(each, reply_start) for each in (after_system, after_question, after_messages)}
         return EncodedChat(ids, reply_start, sorted(point for point in points if point > 0))
 
     def encode_follow_up(
@@ -173,12 +194,28 @@ class TemplateFormat(ChatFormat):
         limit: int | None = None,
     ) -> EncodedChat:
         check_history(history)
+        if any(message.tool_calls for message in history):
+            history = self._for_template(history, generated=self.tokenizer.decode(ids))
         new = self.encode_chat([*history, *messages], limit=limit)
         kept, replaced = self._reusable_prefix(ids, new.ids[: new.reply_start])
         shift = len(kept) - replaced
         self.tokenizer.extend(kept, new.ids[replaced:], limit)
         cache_points = [point + shift for point in new.cache_points if point >= replaced]
         return EncodedChat(kept, new.reply_start + shift, cache_points)
+
+    def _before_dropped_reasoning(self, messages: Sequence[Message]) -> list[int]:
+        """The ids to the user's last message, if the next will drop the reasoning since then."""
+        count = max((n for n, each in enumerate(messages, 1) if each.role == "user"), default=0)
+        if count in (0, len(messages)) or not self._can_think or self._template.keeps_reasoning:
+            return []
+        ids = self._ids(self._template.segments(messages[:count]))
+        return ids[: len(ids) - len(self._generation_prompt)]
+
+    def _for_template(self, messages: Sequence[Message], generated: str = "") -> list[Message]:
+        return [
+            self._need_call_syntax().for_template(each, generated) if each.tool_calls else each
+            for each in messages
+        ]
 
     @cached_property
     def _generation_prompt(self) -> list[int]:

@@ -1,6 +1,5 @@
 """Renders messages with a model's chat template, and probes what that template supports."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,12 +8,20 @@ from typing import Any
 
 from k3tui.chat.base import Segments
 from k3tui.chat.formats.tagged_calls import CALL, CALL_END
-from k3tui.chat.formats.template.calls import BareJsonSyntax, CallSyntax, TaggedJsonSyntax
+from k3tui.chat.formats.template.calls import (
+    CALL_LIST,
+    BareJsonSyntax,
+    CallSyntax,
+    FunctionTagSyntax,
+    JsonListSyntax,
+    TaggedJsonSyntax,
+    call_arguments,
+)
 from k3tui.chat.formats.template.clock import Clock
 from k3tui.chat.formats.template.sandbox import render
 from k3tui.chat.formats.think import THINK, THINK_END
 from k3tui.chat.messages import Message
-from k3tui.chat.tool_use import Json, check_json
+from k3tui.chat.tool_use import Json
 from k3tui.chat.tools import ToolCall, compact
 from k3tui.errors import ModelError, UsageError
 from k3tui.sequences import common_length
@@ -116,6 +123,25 @@ class ChatTemplate:
         between = text.partition(_ANSWER)[2].partition(_QUESTION)[0]
         return _control_ids(self._split(between))
 
+    @property
+    def thinks_by_default(self) -> bool:
+        """False if, with no `enable_thinking`, it opens a reply as it does with thinking off."""
+        if "enable_thinking" not in self.source:
+            return True
+        chat = [_fields(_PROBE_MESSAGE, {})]
+        unstated, on, off = (
+            self._render(chat, True, self._probe_tools, **switch)
+            for switch in ({}, {"enable_thinking": True}, {"enable_thinking": False})
+        )
+        return unstated == on or unstated != off
+
+    @cached_property
+    def keeps_reasoning(self) -> bool:
+        """Whether it renders the reasoning of a reply that the user has answered."""
+        messages = [_PROBE_MESSAGE, Message("assistant", _ANSWER, _REASONING), _PROBE_MESSAGE]
+        chat = [_fields(message, {}) for message in messages]
+        return _REASONING in self._render(chat, True, self._probe_tools)
+
     @cached_property
     def renders_names(self) -> bool:
         message = {"role": "user", "content": _QUESTION, "name": _NAME}
@@ -128,19 +154,28 @@ class ChatTemplate:
     @cached_property
     def call_syntax(self) -> CallSyntax | None:
         """How the template writes a tool call, or None if there is no parser for that syntax."""
-        if self.tags_calls and {CALL, CALL_END} <= self._tokenizer.controls.keys():
-            return TaggedJsonSyntax()
+        controls = self._tokenizer.controls
+        if self.tagged_syntax and CALL in controls and CALL_END in controls:
+            return self.tagged_syntax
         before_call, with_call = self._probe_call
         bare = f'{{"name":"{_TOOL}","parameters":{_PROBE_CALL.arguments}}}'
         if with_call.startswith(before_call + bare):
             return BareJsonSyntax()
+        if CALL_LIST in controls and CALL_LIST in self.source and _ANSWER not in with_call:
+            return JsonListSyntax()
         return None
 
     @property
-    def tags_calls(self) -> bool:
-        """Whether it writes a call as JSON between tags, be they tokens or ordinary text."""
-        tagged = f'{CALL}{{"name":"{_TOOL}","arguments":{_PROBE_CALL.arguments}}}{CALL_END}'
-        return tagged in self._probe_call[1]
+    def tagged_syntax(self) -> CallSyntax | None:
+        """How it writes a call between `<tool_call>` tags, be they tokens or ordinary text."""
+        bodies = {
+            f'{{"name":"{_TOOL}","arguments":{_PROBE_CALL.arguments}}}': TaggedJsonSyntax(),
+            f"<function={_TOOL}><parameter={_ANSWER}>1</parameter></function>": FunctionTagSyntax(),
+        }
+        for body, syntax in bodies.items():
+            if CALL + body + CALL_END in self._probe_call[1]:
+                return syntax
+        return None
 
     @cached_property
     def _probe_call(self) -> tuple[str, str]:
@@ -178,7 +213,7 @@ class ChatTemplate:
         for message in messages:
             _, reasoning, _, answer = _content_parts(message)
             texts += [reasoning, answer, *replace(message, content="").texts]
-        arguments = [_arguments(call) for message in messages for call in message.tool_calls]
+        arguments = [call_arguments(call) for message in messages for call in message.tool_calls]
         texts += map(compact, [*self._tools, *arguments])
         return texts
 
@@ -213,8 +248,10 @@ class ChatTemplate:
             )
         return text if rest.startswith(" ") else text.rstrip()
 
-    def _render(self, chat: list[Json], add_generation_prompt: bool, tools: Sequence[Json]) -> str:
-        variables = {"tools": tools or None, "add_generation_prompt": add_generation_prompt}
+    def _render(
+        self, chat: list[Json], add_generation_prompt: bool, tools: Sequence[Json], **variables: Any
+    ) -> str:
+        variables |= {"tools": tools or None, "add_generation_prompt": add_generation_prompt}
         return render(self.source, chat, self._variables | variables)
 
     def _split(self, text: str) -> Segments:
@@ -256,18 +293,9 @@ def _content_parts(message: Message) -> tuple[str, str, str, str]:
 
 
 def _call_fields(call: ToolCall, mask: _Mask) -> Json:
-    function = {"name": call.name.translate(mask), "arguments": _masked(_arguments(call), mask)}
+    arguments = _masked(call_arguments(call), mask)
+    function = {"name": call.name.translate(mask), "arguments": arguments}
     return {"id": call.id.translate(mask), "type": "function", "function": function}
-
-
-def _arguments(call: ToolCall) -> Json | str:
-    """A call's arguments as the object that templates expect, or as text if they are not one."""
-    try:
-        value = json.loads(call.arguments.strip() or "{}")
-        check_json("arguments", [value])
-    except (ValueError, RecursionError, UsageError):
-        return call.arguments
-    return value if isinstance(value, dict) else call.arguments
 
 
 def _masked(value: Any, mask: _Mask) -> Any:

@@ -220,8 +220,6 @@ def test_cache_points_are_where_other_chats_diverge():
 @pytest.mark.parametrize(
     ("options", "messages", "words"),
     [
-        ({"chat": Chat(effort="low")}, [HI], "no thinking effort"),
-        ({"chat": Chat(False), "template": OPENS_THINKING}, [HI], "cannot turn thinking off"),
         ({"chat": Chat(False)}, [HI, Message("assistant", "", "Hm")], "2 has reasoning"),
         ({"name": "headers"}, [HI, Message("assistant", "So", "Hm"), MORE], "2 has reasoning"),
         ({}, [Message("user", "Hello", name="Ann")], "1 has a name"),
@@ -236,9 +234,29 @@ def test_what_cannot_be_honoured_is_refused(options, messages, words):
         format_of(**options).encode(messages)
 
 
-def test_an_effort_reaches_a_template_that_has_one():
-    form = format_of(template="{{ reasoning_effort }}", chat=Chat(effort="low"))
-    assert form.tokenizer.decode(form.encode([HI])) == "low"
+EFFORT = "{{ reasoning_effort }}"
+NO_HIGH = EFFORT + "{{ raise_exception('Try xhigh') if reasoning_effort == 'high' }}"
+
+
+@pytest.mark.parametrize(
+    ("template", "asked", "given"),
+    [
+        *[(EFFORT, *efforts) for efforts in (("minimal", "low"), ("medium",) * 2, ("max", ""))],
+        (EFFORT, "xhigh", "high"),
+        (NO_HIGH, "high", "xhigh"),
+        ("{{ enable_thinking }}", "low", "True"),
+    ],
+)
+def test_a_template_gets_the_nearest_effort_that_it_has(template, asked, given):
+    form = format_of(template=template, chat=Chat(effort=asked))
+    assert form.tokenizer.decode(form.encode_chat([HI]).ids) == given
+
+
+def test_a_template_that_always_thinks_takes_its_lowest_effort_for_none():
+    notices = []
+    form = format_of(template=EFFORT + OPENS_THINKING, chat=Chat(False), on_notice=notices.append)
+    assert form.tokenizer.decode(form.encode_chat([HI]).ids).startswith("low")
+    assert form.thinking and "cannot turn thinking off" in notices[0]
 
 
 LOOP = "{% for _ in range(99999) %}BODY{% endfor %}"

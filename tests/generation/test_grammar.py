@@ -34,11 +34,11 @@ def fitting(schema):
     return {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}
 
 
-def job_of(model, prompt=ASKED, schema=PERSON, seed=1, **options):
+def job_of(model, prompt=ASKED, schema=PERSON, seed=1, temperature=1, **options):
     defaults = {"max_tokens": 400, "response_format": schema and fitting(schema)}
     if not isinstance(prompt, str):
         defaults["thinking_budget"] = 3
-    return Job(model, prompt, sampling=Sampling(1, seed=seed), **defaults | options)
+    return Job(model, prompt, sampling=Sampling(temperature, seed=seed), **defaults | options)
 
 
 def run(*args, **options):
@@ -341,7 +341,8 @@ def test_a_call_can_be_required(caller, parallel):
 def test_with_tools_and_a_format_either_may_come(caller):
     schema = {"type": "object", "additionalProperties": False, "required": ["name"]}
     schema |= {"properties": {"name": {"const": "Jo"}}}  # which begins as a bare call does
-    jobs = job_of(caller, schema=schema, tools=TOOLS[2:], parallel_tool_calls=False).samples(12)
+    options = {"tools": TOOLS[2:], "parallel_tool_calls": False, "temperature": 100}
+    jobs = job_of(caller, schema=schema, **options).samples(12)
     list(generate(jobs))
     for job in jobs:
         if job.tool_calls:
@@ -453,3 +454,35 @@ def test_a_strict_call_inside_reasoning_outlasts_the_thinking_budget(caller):
     budget = len(caller.tokenizer.encode("Hm")) + 1
     job = steered(caller, wanted, [STRICT], chat=Chat(), thinking_budget=budget)
     assert job.reasoning == "Hm" and calls_of(job)[0] in (("go", {"x": 1}), ("go", {"x": 2}))
+
+
+TEXT = {"type": "string"}
+NUMBERS = {"type": "array", "items": {"type": "integer"}}
+
+
+@pytest.mark.parametrize("caller", ["tags"], indirect=True)
+@pytest.mark.parametrize(
+    ("rules", "fits", "misfits"),
+    [
+        (TEXT, "\n a </parameter> b\n</function>\n\n", None),
+        ({"type": ["boolean", "null"]}, "None", "none"),
+        ({"anyOf": [TEXT, NUMBERS]}, "[1, 2]", '["a"]'),
+        ({"oneOf": [NUMBERS, {"const": 3}]}, "3", "4"),
+        ({"description": "Anything"}, "bare words", None),
+        (TEXT | {"pattern": r"^a/\d+$"}, "a/12", "a/\u0663"),
+        (TEXT | {"pattern": "b+", "maxLength": 3}, "abc", "abcd"),
+        (TEXT | {"format": "date-time"}, "2031-03-31T23:59:00Z", "2031-04-31T23:59:00Z"),
+        (TEXT | {"format": "uri"}, "https://example.org/a?b=%20", "a b"),
+        (TEXT | {"format": "email"}, "jo.b+1@example.org", "jo"),
+    ],
+)
+def test_a_strict_value_in_tags_is_written_bare_and_only_if_it_fits(caller, rules, fits, misfits):
+    schema = {"properties": {"x": rules}, "required": ["x"]}
+    tool = STRICT | {"function": STRICT["function"] | {"parameters": schema}}
+
+    def is_allowed(value):
+        wanted = forced_reply(caller, "go", json.dumps({"x": value}))
+        return steered(caller, wanted, [tool], max_tokens=len(wanted)).generated_ids == wanted
+
+    assert is_allowed(fits)
+    assert not (misfits and is_allowed(misfits))

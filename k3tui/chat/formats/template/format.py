@@ -18,7 +18,7 @@ from k3tui.chat.formats.template.clock import Clock
 from k3tui.chat.formats.template.template import ChatTemplate
 from k3tui.chat.formats.think import THINK, THINK_END, ThinkParser
 from k3tui.chat.grammar import FunctionSchemas, Grammar
-from k3tui.chat.messages import Chat, Message
+from k3tui.chat.messages import EFFORTS, Chat, Message, nearest_effort
 from k3tui.chat.parser import ReplyParser
 from k3tui.chat.tool_use import ToolUse
 from k3tui.chat.tools import compact
@@ -33,9 +33,15 @@ _NO_THINKING_SWITCH = (
     "This model's chat template has no switch for thinking, so the prompt is the same as with "
     "thinking on. A model that was tuned to think may still do so."
 )
+_ALWAYS_THINKS = (
+    f"This model cannot turn thinking off, since its chat template opens every reply with {THINK}. "
+    "A thinking budget of 0 closes the reasoning at once."
+)
 
 
 class TemplateFormat(ChatFormat):
+    efforts = EFFORTS  # the template is given the nearest that it takes
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -51,27 +57,20 @@ class TemplateFormat(ChatFormat):
         super().__init__(tokenizer, chat, allow_control, tool_use, encode_image=None)
 
     def _set_up(self) -> None:
-        tokenizer = self.tokenizer
-        chat = self.chat
-        self._can_think = THINK in tokenizer.controls and THINK_END in tokenizer.controls
-        asks_effort = chat.thinking and chat.effort not in (None, Chat().effort)
-        variables: dict[str, object] = {"enable_thinking": chat.thinking}
-        if asks_effort:
-            variables["reasoning_effort"] = chat.effort
+        self._can_think = THINK in self.tokenizer.controls and THINK_END in self.tokenizer.controls
+        if not self.chat.thinking:
+            self._check_thinking_switch()
+        variables: dict[str, object] = {"enable_thinking": self.chat.thinking}
+        effort = self.chat.effort
+        if self.chat.thinking and effort and effort != self.default_effort:
+            efforts = self._new_template().efforts()
+            if efforts:
+                variables["reasoning_effort"] = nearest_effort(effort, efforts)
         if self._preserve_thinking is not None:
             variables["preserve_thinking"] = self._preserve_thinking
         self._template = self._new_template(**variables)
         if self.tool_use.tools:
             self._need_call_syntax()
-
-        source = self._template.source
-        if asks_effort and "reasoning_effort" not in source:
-            raise UsageError(
-                f"This model's chat template has no thinking effort, so {chat.effort!r} cannot be "
-                "honoured. Leave the effort at its default."
-            )
-        if not chat.thinking and (THINK in source or THINK_END in source):
-            self._check_thinking_switch()
         if self._preserve_thinking is not None and self._can_think:
             self._check_preserve_thinking()
 
@@ -81,15 +80,16 @@ class TemplateFormat(ChatFormat):
 
     def _check_thinking_switch(self) -> None:
         """Without a switch, a template may belong to a model that always thinks or never does."""
-        text = self._template.probe_text()
+        template = self._new_template(enable_thinking=False)
+        if THINK not in template.source and THINK_END not in template.source:
+            return
+        text = template.probe_text()
         if text != self._new_template(enable_thinking=True).probe_text():
             return
-        if text.rstrip().endswith(THINK):
-            raise UsageError(
-                "This model's chat template cannot turn thinking off: it opens every reply with "
-                f"{THINK}. Leave thinking on."
-            )
         self.notice = _NO_THINKING_SWITCH
+        if text.rstrip().endswith(THINK):
+            self.notice = _ALWAYS_THINKS
+            self.chat = Chat(effort="minimal")
 
     def _check_preserve_thinking(self) -> None:
         keeps = self._template.keeps_reasoning

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -30,6 +31,7 @@ from k3tui.tokenizer import Tokenizer, check_unicode
 # Sentinels that a template passes on as they are, by which to find out what it does with a field.
 _QUESTION, _REASONING, _ANSWER, _NAME, _TOOL, _END = (f"\u2042{n}\u2042" for n in range(6))
 _PROBE_MESSAGE = Message("user", _QUESTION)
+_PROBE_CHAT = [{"role": "user", "content": _QUESTION}]
 _PROBE_TOOL = {
     "type": "function",
     "function": {
@@ -98,7 +100,7 @@ class ChatTemplate:
 
     def probe_text(self, add_generation_prompt: bool = True) -> str:
         """The text of a chat that has one message from the user."""
-        return self._render([_fields(_PROBE_MESSAGE, {})], add_generation_prompt, self._probe_tools)
+        return self._render(_PROBE_CHAT, add_generation_prompt, self._probe_tools)
 
     def probe_segments(self, system: Sequence[Message]) -> Segments:
         """A chat that has these system messages, and nothing else in common with a real one."""
@@ -123,14 +125,25 @@ class ChatTemplate:
         between = text.partition(_ANSWER)[2].partition(_QUESTION)[0]
         return _control_ids(self._split(between))
 
+    def efforts(self) -> list[str]:
+        """The values of `reasoning_effort` that it takes: the usual ones, less any it refuses."""
+        if "reasoning_effort" not in self.source:
+            return []
+        named = [effort for effort in ("minimal", "xhigh") if effort in self.source]
+        taken = []
+        for effort in ("low", "medium", "high", *named):
+            with suppress(UsageError):
+                self._render(_PROBE_CHAT, True, self._probe_tools, reasoning_effort=effort)
+                taken.append(effort)
+        return taken
+
     @property
     def thinks_by_default(self) -> bool:
         """False if, with no `enable_thinking`, it opens a reply as it does with thinking off."""
         if "enable_thinking" not in self.source:
             return True
-        chat = [_fields(_PROBE_MESSAGE, {})]
         unstated, on, off = (
-            self._render(chat, True, self._probe_tools, **switch)
+            self._render(_PROBE_CHAT, True, self._probe_tools, **switch)
             for switch in ({}, {"enable_thinking": True}, {"enable_thinking": False})
         )
         return unstated == on or unstated != off
@@ -149,7 +162,7 @@ class ChatTemplate:
 
     @cached_property
     def renders_tools(self) -> bool:
-        return _TOOL in self._render([_fields(_PROBE_MESSAGE, {})], True, [_PROBE_TOOL])
+        return _TOOL in self._render(_PROBE_CHAT, True, [_PROBE_TOOL])
 
     @cached_property
     def call_syntax(self) -> CallSyntax | None:

@@ -10,6 +10,7 @@ from msgspec import Meta
 from tomlkit.exceptions import TOMLKitError
 
 from k3tui.catalog.find import DEMO
+from k3tui.chat.formats import built_in_format
 from k3tui.chat.messages import EFFORTS, Chat
 from k3tui.errors import BudgetError, UsageError
 from k3tui.files import config_dir, read_text, replacing
@@ -132,9 +133,11 @@ def is_demo(model: Model) -> bool:
 
 
 def is_tuned(model: Model) -> bool:
-    """Whether it is tuned to chat: it brings a template, or is one of Kimi's but not the demo."""
+    """Whether it is tuned to chat: it has a template or a built-in format, and is not the demo."""
     tokenizer = model.tokenizer
-    return bool(tokenizer and (tokenizer.chat_template or tokenizer.is_kimi)) and not is_demo(model)
+    if not tokenizer or is_demo(model):
+        return False
+    return bool(tokenizer.chat_template or built_in_format(tokenizer))
 
 
 def budget_of(preset: str) -> Budget | str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
+from k3tui.chat.clock import Clock
 from k3tui.chat.grammar import FunctionSchemas, Grammar
 from k3tui.chat.messages import Chat, Message, nearest_effort
 from k3tui.chat.parser import ReplyParser
@@ -46,6 +47,7 @@ class ChatFormat(ABC):
         allow_control: bool,
         tool_use: ToolUse,
         encode_image: ImageEncoder | None,
+        clock: Clock | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.chat = chat.with_default_effort(self.default_effort)
@@ -54,12 +56,18 @@ class ChatFormat(ABC):
         self.allow_control = allow_control
         self.tool_use = tool_use
         self.encode_image = encode_image if self.supports_images else None
+        self.clock = clock or Clock()
         self._set_up()
 
     @classmethod
     def matches(cls, tokenizer: Tokenizer) -> bool:
         """Whether a model with this tokenizer was trained with this built-in format."""
         return False
+
+    @classmethod
+    def stop_ids(cls, tokenizer: Tokenizer, given: frozenset[int]) -> frozenset[int]:
+        """The ids that end a reply, if the model's files have `given` these."""
+        return given
 
     @abstractmethod
     def _set_up(self) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from k3tui.chat.schemas import Schema
 from k3tui.chat.tools import json_text
@@ -59,6 +59,12 @@ class Grammar:
         """An expression for the control token with this text, or for the text if there is none."""
         id_ = self._tokenizer.control(text)
         return literal(text) if id_ is None else f"<[{id_}]>"
+
+    def any_text_token(self) -> str:
+        """An expression for any one token but a control token, even a part of a character."""
+        bounds = [-1, *sorted(self._tokenizer.controls.values()), len(self._tokenizer)]
+        ranges = [f"{low + 1}-{high - 1}" for low, high in pairwise(bounds) if high - low > 1]
+        return f"<[{','.join(ranges)}]>"
 
     def ids(self, ids: Iterable[int]) -> str:
         """An expression for these control tokens, and the text between them in any tokens."""

@@ -56,6 +56,7 @@ class Job:
         parallel_tool_calls: bool = True,
         response_format: dict[str, Any] | None = None,
         images: Iterable[Image] = (),
+        current_date: str | None = None,
     ) -> None:
         _check_handles(model, state)
         request = Request(
@@ -74,6 +75,7 @@ class Job:
             parallel_tool_calls=parallel_tool_calls,
             response_format=response_format,
             images=listed(images),
+            current_date=current_date,
         )
         self.name = name
         self.slot = self.from_request(model, request.checked(), state=state).slot

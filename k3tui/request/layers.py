@@ -50,7 +50,7 @@ _PASSED_ON = tuple(
 FIELDS = (*_TRANSLATED, *_SAMPLING, *_PASSED_ON)
 
 _RANDOM = ("temperature", "top_p", "top_k", "min_p")  # any of these ends greedy decoding
-_CHAT_ONLY = ("system", "no_think", "thinking_effort", "thinking_budget")
+_CHAT_ONLY = ("system", "no_think", "thinking_effort", "thinking_budget", "current_date")
 # What an unfinished job takes a new value of. Any other field must stay as it was.
 _AMENDABLE = (*_SAMPLING, "greedy", "stop", "stop_ids", "ignore_eos", "thinking_budget")
 
@@ -67,7 +67,7 @@ def build_request(
     chat = _chat(fields, model, earlier_chat)
     passed_on = _given(fields, *_PASSED_ON)
     if not chat:
-        passed_on.pop("thinking_budget", None)
+        passed_on = {name: value for name, value in passed_on.items() if name not in _CHAT_ONLY}
     prompt = _prompt(fields)
     stop_ids = None
     if model:

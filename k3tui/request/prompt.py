@@ -8,9 +8,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from k3tui.chat.base import ChatFormat, split_assistant_prefix
+from k3tui.chat.clock import Clock
 from k3tui.chat.detokenizer import Detokenizer
-from k3tui.chat.formats import chat_format, default_chat, turn_end_ids
-from k3tui.chat.formats.template.clock import Clock
+from k3tui.chat.formats import built_in_format, chat_format, default_chat, turn_end_ids
 from k3tui.chat.images import image_ids
 from k3tui.chat.messages import Chat, Message
 from k3tui.chat.tools import compact
@@ -46,7 +46,11 @@ class Prompt:
     chat: Chat | None = None
     format: ChatFormat | None = None  # of a chat
     messages: Sequence[Message] = ()  # those before the reply
-    uses_date: bool = False  # whether the chat template asked for the date or time
+    date: datetime | None = None  # the moment that a chat's format read, if it read one
+
+    @property
+    def uses_date(self) -> bool:
+        return self.date is not None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -69,20 +73,28 @@ class History:
     images: Images = field(default_factory=dict)
     reply: Message | None = None  # that reply, which is otherwise parsed from its ids
     computed: int = 0  # so many of the ids cannot be taken back
+    date: datetime | None = None  # that of its chat's first prompt
 
 
 def encode(
-    model: Model, request: Request, history: History | None = None, *, now: datetime | None = None
+    model: Model,
+    request: Request,
+    history: History | None = None,
+    *,
+    now: datetime | None = None,
+    omit_date: bool = False,
 ) -> Prompt:
     """The Prompt of a request. An empty one after a history continues the history's last reply.
 
-    `now` is the moment that a chat template's `strftime_now` reports, by default the present.
+    A chat's date is the request's, or else the history's, or else `now`. With none of those it is
+    the present, or with `omit_date`, it is left out if the format allows that.
     """
     check_count(request.images)
     history = history or History()
     items = _items(model, request, len(history.ids))
     if items and all(isinstance(item, Message) for item in items):
-        clock = Clock(now or datetime.now())
+        moment = request.moment or history.date or now
+        clock = Clock(moment) if moment else Clock(omit_date=omit_date)
         prompt = _encode_chat(model, request, with_images(items, request.images), history, clock)
     else:
         prompt = _encode_plain(model, request, check_ids(items, model.config), history)
@@ -113,12 +125,13 @@ def default_stop_ids(model: Model, chat: Chat | None) -> frozenset[int]:
 
     A fine-tune often keeps its base model's stop ids, and would go on to write the user's turn.
     """
-    if not chat or not model.tokenizer:
-        return model.stop_ids
-    turn_ends = turn_end_ids(model.tokenizer)
-    if model.stop_ids.isdisjoint(turn_ends):
-        return model.stop_ids | {id_ for id_ in turn_ends[:1] if id_ < model.config.vocabulary}
-    return model.stop_ids
+    stop_ids, tokenizer = model.stop_ids, model.tokenizer
+    if not tokenizer:
+        return stop_ids
+    turn_ends = turn_end_ids(tokenizer) if chat else []
+    if stop_ids.isdisjoint(turn_ends):
+        stop_ids |= {id_ for id_ in turn_ends[:1] if id_ < model.config.vocabulary}
+    return (built_in_format(tokenizer) or ChatFormat).stop_ids(tokenizer, stop_ids)
 
 
 def encode_text(model: Model, text: str, position: int, allow_control: bool) -> list[int]:
@@ -164,7 +177,13 @@ def _encode_plain(model: Model, request: Request, new: list[int], history: Histo
     if new or history.reply_start is None:
         prompt = Prompt(ids, len(ids), chat=request.chat and resolve_chat(model, request.chat))
     else:
-        prompt = Prompt(ids, history.reply_start, chat=history.chat, messages=history.messages)
+        prompt = Prompt(
+            ids,
+            history.reply_start,
+            chat=history.chat,
+            messages=history.messages,
+            date=history.date,
+        )
     return replace(prompt, start=len(history.ids), format=format_of(model, request, prompt.chat))
 
 
@@ -198,7 +217,7 @@ def _encode_chat(
         chat=chat,
         format=form,
         messages=[*earlier, *split_assistant_prefix(messages)[0]],
-        uses_date=clock.was_read,
+        date=clock.now if clock.was_read else None,
     )
 
 

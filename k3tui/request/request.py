@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from datetime import date, datetime
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -11,7 +12,7 @@ from k3tui.chat.messages import Chat, Message
 from k3tui.chat.tool_use import ToolUse, nested_format
 from k3tui.images.image import Image
 from k3tui.sampling import SEEDS, Natural, Sampling
-from k3tui.validation import check_fields
+from k3tui.validation import check_fields, checked
 
 DEFAULT_TOKENS = 8
 MAX_SAMPLES = 1024
@@ -25,6 +26,8 @@ SampleCount = Annotated[int, Meta(ge=1, le=MAX_SAMPLES), f"a whole number from 1
 _Count = Annotated[Natural | None, "a whole number, 0 or more"]
 _Flag = Annotated[bool, "true or false"]
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
+
+_DATE_WORDS = "a date like 2026-03-14"
 
 _NOT_STORED = ("prompt", "images", "n")
 
@@ -54,6 +57,7 @@ class Request:
     score_prompt: _Flag = True  # with `logprobs`: the prompt is scored as well as the reply
     images: Annotated[tuple[Image, ...], "a list of Images"] = ()  # part of the prompt
     n: SampleCount = 1
+    current_date: Annotated[str | None, _DATE_WORDS] = None  # for a chat whose prompt has one
 
     # These are JSON in OpenAI's shapes, since a prompt spells them as they were given.
     tools: Annotated[tuple[dict[str, Any], ...], "a list of tools"] = ()
@@ -69,6 +73,7 @@ class Request:
         check_fields(request)
         request = replace(request, response_format=nested_format(request.response_format))
         request.tool_use.check()
+        checked("current_date", request.current_date, Annotated[date | None, _DATE_WORDS])
         if request.response_format and request.response_format["type"] == "text":
             return replace(request, response_format=None)
         return request
@@ -76,6 +81,11 @@ class Request:
     @property
     def tool_use(self) -> ToolUse:
         return ToolUse(self.tools, self.tool_choice, self.parallel_tool_calls, self.response_format)
+
+    @property
+    def moment(self) -> datetime | None:
+        """The start of `current_date`."""
+        return datetime.fromisoformat(self.current_date) if self.current_date else None
 
     @property
     def scores_prompt(self) -> bool:

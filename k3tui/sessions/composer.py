@@ -93,6 +93,7 @@ class Composer:
             images=self.images(path, ids),
             reply=messages[-1],
             computed=len(ids),  # so that every stored id stays
+            date=path[-1].setup.date,
         )
 
     def _encode(
@@ -105,7 +106,7 @@ class Composer:
         request = Request(
             prompt, chat=setup.chat_options, allow_control=self.allow_control, images=tuple(images)
         )
-        return encode(self._model, request, history)
+        return encode(self._model, request, history, now=setup.date)
 
     def _reply_text_ids(self, text: str) -> list[int]:
         if self._model.tokenizer:
@@ -144,6 +145,7 @@ class Composer:
         else:
             typed = _parse_ids(text)
         prompt = self._encode(typed, setup, self._history(path, setup), images)
+        setup = replace(setup, date=prompt.date or setup.date)
         if seed is None:
             seed = path[-1].seed if path else new_seed()
         return self._turn_from_ids(path, text, prompt.ids, setup, seed, images)
@@ -176,6 +178,7 @@ class Composer:
         prompt, messages = job.prompt, job.prompt.messages
         has_system = bool(messages) and messages[0].speaker == "system"
         setup = Setup.from_chat(prompt.chat, messages[0].text if has_system else "")
+        setup = replace(setup, date=prompt.date)
         turns: list[Turn] = []
 
         def add(text: str, ids: list[int], reply_start: int, finish: str) -> None:

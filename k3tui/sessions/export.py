@@ -75,7 +75,7 @@ def _json(session: Session) -> Iterator[str]:
 
 
 def _turn(turn: Turn) -> dict[str, Any]:
-    described = {key: getattr(turn, key) for key in _TURN_KEYS} | asdict(turn.setup)
+    described = {key: getattr(turn, key) for key in _TURN_KEYS} | turn.setup.as_json()
     drawn = [{"from_token": place, **asdict(sampling)} for place, sampling in turn.samplings]
     described |= {"sampling": drawn[0] if drawn else None, "sampling_changes": drawn[1:]}
     if turn.images:

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -195,7 +195,7 @@ class Session:
                 "parent": turn.parent,
                 "prompt": turn.prompt,
                 "prompt_ids": json.dumps(turn.prompt_ids),
-                "setup": json.dumps(asdict(turn.setup)),
+                "setup": json.dumps(turn.setup.as_json()),
                 "vocabulary": turn.vocabulary,
                 "seed": str(turn.seed),
                 "finish": turn.finish,

@@ -3,7 +3,10 @@
 import io
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from datetime import datetime
+from typing import Any, NamedTuple, Self
+
+import msgspec
 
 from k3tui.chat.messages import Chat
 from k3tui.chat.parser import Channel
@@ -19,6 +22,7 @@ class Setup:
     chat: bool = False
     system: str = ""
     thinking: str | None = "max"  # an effort, "off", or None to think with the effort unsaid
+    date: datetime | None = None  # that of the chat's first prompt, if its format writes one
 
     @property
     def mode(self) -> str:
@@ -30,6 +34,12 @@ class Setup:
         if not self.chat:
             return None
         return Chat(False, None) if self.thinking == "off" else Chat(True, self.thinking)
+
+    def as_json(self) -> dict[str, Any]:
+        stored: dict[str, Any] = msgspec.to_builtins(self)
+        if not self.date:
+            del stored["date"]
+        return stored
 
     @classmethod
     def from_chat(cls, chat: Chat | None, system: str) -> Self:

@@ -8,7 +8,7 @@ from parrot import PARROT, parrot
 from writing import write_reply
 
 from k3tui import Chat, Job, Message, Model, Scheduler
-from k3tui.chat.formats.template.clock import Clock
+from k3tui.chat.clock import Clock
 from k3tui.request.messages import parse_messages
 from k3tui.request.prompt import default_stop_ids, encode
 from k3tui.request.request import Request

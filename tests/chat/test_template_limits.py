@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from k3tui.chat.formats.template.clock import Clock
+from k3tui.chat.clock import Clock
 from k3tui.chat.formats.template.sandbox import render
 from k3tui.errors import ModelError
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pytest
 from chat_helpers import as_linear, by_character
+from harmony_models import harmony_vocabulary
 from helpers import DEMO, ling_vocabulary
 from parrot import CALL_LIST, PARROT, write_parrot
 
@@ -49,6 +50,7 @@ class Syntax(NamedTuple):
 
 JSON = ['{"name": "note", ', '"arguments": ', "{", '"text": ', '"', "TEXT", '"', "}", "}"]
 THINK = ["<think>", "\n", "Hm", "\n", "</think>", "\n\n"]
+NEXT = ["<|end|>", "<|start|>", "assistant", "<|channel|>"]
 SYNTAXES = {
     "tagged": Syntax(
         THINK,
@@ -106,6 +108,17 @@ SYNTAXES = {
         "<|im_user|>",
         "<|im_end|>",
     ),
+    "harmony": Syntax(
+        ["<|channel|>", "analysis", "<|message|>", "Hm", *NEXT, "final", "<|message|>"],
+        [],
+        [
+            *[*NEXT, "commentary", " to=functions.note ", "<|constrain|>", "json", "<|message|>"],
+            *JSON[2:-1],
+        ],
+        [],
+        "<|startoftext|>",
+        "<|return|>",
+    ),
 }
 every_format = pytest.mark.parametrize("kind", SYNTAXES)
 
@@ -139,6 +152,7 @@ def format_of(tmp_path_factory):
         "ling": Tokenizer(ling_vocabulary(folder("ling"))),
         "k3": Tokenizer(DEMO),
         "linear": as_linear(Tokenizer(DEMO), folder("linear")),
+        "harmony": Tokenizer(harmony_vocabulary(folder("harmony"))),
     }
     tokenizers["bare"].chat_template = BARE_TEMPLATE
     tokenizers["spelt"] = tokenizers["listed"]

@@ -7,12 +7,14 @@ from contextlib import ExitStack
 import jsonschema
 import numpy as np
 import pytest
+from harmony_models import harmony_vocabulary
 from helpers import DATA, DEMO, Outcome, ling_vocabulary
 from parrot import CALL_LIST, write_parrot
 
 from k3tui import Budget, Chat, Job, Message, Model, Sampling, Sweep, Token, generate
 from k3tui.catalog.synthetic import synthesise
 from k3tui.errors import BudgetError, UsageError
+from k3tui.request.prompt import default_stop_ids
 from k3tui.tokenizer import Tokenizer
 from k3tui.units import MB
 
@@ -52,12 +54,12 @@ def check(job, schema=PERSON, prefix=""):
     jsonschema.validate(json.loads(prefix + job.text), schema)
 
 
-def small_model(vocabulary, folder):
+def small_model(vocabulary, folder, **changes):
     """A model with random weights, whose LM head is wider than its tokenizer's vocabulary."""
     description = json.loads((DATA / "oracle/qwen3/config.json").read_text())
     description["vocab_size"] = len(Tokenizer(vocabulary)) + 37
     description["max_position_embeddings"] = 4096
-    return Model(synthesise(folder, description), tokenizer=vocabulary)
+    return Model(synthesise(folder, description | changes), tokenizer=vocabulary)
 
 
 @pytest.fixture(scope="module")
@@ -277,13 +279,14 @@ LINEAR = (
 )
 
 
-@pytest.fixture(scope="module", params=["k3", "linear", "ling", "hermes", "json", *PARROTS])
+@pytest.fixture(scope="module", params=["k3", "linear", "ling", "harmony", "hermes", "json", *PARROTS])
 def caller(request, tmp_path_factory):
     """A model for each syntax of call. Its weights are random, so only the grammar makes one."""
     source = DEMO if request.param in ("k3", "linear") else DATA / "text/thinking"
     folder = tmp_path_factory.mktemp(request.param)
     for path in source.glob("t[io]k*"):
         shutil.copyfile(path, folder / path.name)
+    changes = {}
     if request.param in TEMPLATED:
         call = TEMPLATED[request.param]
         (folder / "chat_template.jinja").write_text(TEMPLATE.replace("CALL", call))
@@ -297,11 +300,13 @@ def caller(request, tmp_path_factory):
         write_parrot(folder, ["Hm"], **PARROTS[request.param])
     elif request.param == "ling":
         ling_vocabulary(folder)
+    elif request.param == "harmony":
+        changes["eos_token_id"] = Tokenizer(harmony_vocabulary(folder)).control("<|return|>")
     elif request.param == "linear":
         names = enumerate(LINEAR.split(), Tokenizer(DEMO).control("[BOS]"))
         named = {id_: {"content": f"<|{name}|>"} for id_, name in names if name != "_"}
         (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": named}))
-    with small_model(folder, folder / "model") as opened:
+    with small_model(folder, folder / "model", **changes) as opened:
         yield opened
 
 
@@ -341,8 +346,9 @@ def test_a_call_can_be_required(caller, parallel):
 def test_with_tools_and_a_format_either_may_come(caller):
     schema = {"type": "object", "additionalProperties": False, "required": ["name"]}
     schema |= {"properties": {"name": {"const": "Jo"}}}  # which begins as a bare call does
+    count = 30 if "<|channel|>" in caller.tokenizer.controls else 12  # most headers are a call's
     options = {"tools": TOOLS[2:], "parallel_tool_calls": False, "temperature": 100}
-    jobs = job_of(caller, schema=schema, **options).samples(12)
+    jobs = job_of(caller, schema=schema, **options).samples(count)
     list(generate(jobs))
     for job in jobs:
         if job.tool_calls:
@@ -374,7 +380,8 @@ def forced_reply(caller, name, arguments):
     reply = Message("assistant", "", tool_calls=[(name, arguments, "a")])
     ids = asked.format.encode([*ASKED, reply, Message("tool", "", tool_call_id="a")])
     ids = ids[len(asked) :]
-    return ids[: next(n for n, id_ in enumerate(ids, 1) if id_ in caller.stop_ids)]
+    ends = default_stop_ids(caller, None)
+    return ids[: next(n for n, id_ in enumerate(ids, 1) if id_ in ends)]
 
 
 def steered(caller, wanted, tools=(STRICT, LOOSE), **options):
@@ -415,6 +422,7 @@ def test_beside_a_strict_tool_text_and_other_calls_are_free(caller):
         assert (job.text, job.finish_reason) == (text, "stop")
 
 
+@pytest.mark.parametrize("caller", ["k3", "linear", "ling", "hermes", "json"], indirect=True)
 def test_a_reply_that_an_earlier_release_did_not_constrain_goes_on(caller):
     def restored(ids, **options):
         job = Job(caller, ASKED, chat=Chat(False, None), max_tokens=300, **options)
@@ -486,3 +494,32 @@ def test_a_strict_value_in_tags_is_written_bare_and_only_if_it_fits(caller, rule
 
     assert is_allowed(fits)
     assert not (misfits and is_allowed(misfits))
+
+
+THOUGHT = "<|channel|>analysis<|message|>Not {JSON}<|end|>"
+
+
+@pytest.mark.parametrize("caller", ["harmony"], indirect=True)
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|start|>assistant<|channel|>commentary to=functions.go <|constrain|>json",
+        "<|channel|>commentary to=functions.go <|constrain|>json",
+        " to=functions.go<|channel|>commentary <|constrain|>json",
+    ],
+)
+def test_no_harmony_header_leads_round_a_strict_schema(caller, header):
+    text = THOUGHT + header + '<|message|>{"x": "one"}<|call|>'
+    job = steered(caller, caller.tokenizer.encode(text, allow_control=True))
+    assert job.reasoning == "Not {JSON}" and calls_of(job) in ([("go", {"x": x})] for x in (1, 2))
+
+
+@pytest.mark.parametrize("caller", ["harmony"], indirect=True)
+@pytest.mark.parametrize("header", ["final", "final <|constrain|>json"])
+def test_a_schema_binds_only_the_text_of_harmony_s_final_message(caller, header):
+    text = f'{THOUGHT}<|start|>assistant<|channel|>{header}<|message|>{{"x": "one"}}<|return|>'
+    wanted = caller.tokenizer.encode(text, allow_control=True)
+    schema = {"type": "object"} | PLACE
+    job = steered(caller, wanted, (), response_format=fitting(schema))
+    check(job, schema)
+    assert caller.tokenizer.decode(job.generated_ids).startswith(text.partition('"one')[0])

@@ -7,10 +7,11 @@ Jinja's memory.
 from collections.abc import Callable
 
 from k3tui.chat.base import ChatFormat, ImageEncoder
+from k3tui.chat.clock import Clock
+from k3tui.chat.formats.harmony.format import HarmonyFormat
 from k3tui.chat.formats.k3.format import K3Format
 from k3tui.chat.formats.kimi_linear import KimiLinearFormat
 from k3tui.chat.formats.ling.format import LingFormat
-from k3tui.chat.formats.template.clock import Clock
 from k3tui.chat.messages import Chat
 from k3tui.chat.tool_use import NO_TOOLS, ToolUse
 from k3tui.errors import ModelError
@@ -21,6 +22,7 @@ _BUILT_IN: tuple[type[ChatFormat], ...] = (
     KimiLinearFormat,
     K3Format,
     LingFormat,
+    HarmonyFormat,
 )
 
 
@@ -37,7 +39,7 @@ def chat_format(
     """The format that the tokenizer's model was trained with: built in, or its own template."""
     built_in = built_in_format(tokenizer)
     if built_in:
-        return built_in(tokenizer, chat, allow_control, tool_use, encode_image)
+        return built_in(tokenizer, chat, allow_control, tool_use, encode_image, clock)
     if not tokenizer.chat_template and not (tool_use.tools and tokenizer.tool_template):
         raise ModelError(
             f"{tokenizer.folder} has no chat template, in chat_template.jinja or "

@@ -12,9 +12,9 @@ from k3tui.chat.base import (
     refuse_added_tools,
     split_assistant_prefix,
 )
+from k3tui.chat.clock import Clock
 from k3tui.chat.formats.tagged_calls import CALL, CALL_END
 from k3tui.chat.formats.template.calls import CallSyntax
-from k3tui.chat.formats.template.clock import Clock
 from k3tui.chat.formats.template.template import ChatTemplate
 from k3tui.chat.formats.think import THINK, THINK_END, ThinkParser
 from k3tui.chat.grammar import FunctionSchemas, Grammar

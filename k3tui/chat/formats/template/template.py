@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from k3tui.chat.base import Segments
+from k3tui.chat.clock import Clock
 from k3tui.chat.formats.tagged_calls import CALL, CALL_END
 from k3tui.chat.formats.template.calls import (
     CALL_LIST,
@@ -18,7 +19,6 @@ from k3tui.chat.formats.template.calls import (
     TaggedJsonSyntax,
     call_arguments,
 )
-from k3tui.chat.formats.template.clock import Clock
 from k3tui.chat.formats.template.sandbox import render
 from k3tui.chat.formats.think import THINK, THINK_END
 from k3tui.chat.messages import Message

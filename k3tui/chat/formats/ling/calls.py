@@ -2,21 +2,19 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import msgspec
 
 from k3tui.chat.formats.keyed_arguments import (
-    ArgumentsWriter,
     KeySyntax,
     TypedValues,
     UnkeyableSchemaError,
     arguments_grammar,
 )
 from k3tui.chat.formats.tagged_calls import CALL, CALL_END, one_call_a_line
+from k3tui.chat.formats.typed_arguments import TypedCallWriter
 from k3tui.chat.grammar import FunctionSchemas, Grammar, either, literal
-from k3tui.chat.schemas import unwrapped
-from k3tui.chat.tool_use import Json, check_json, json_type
+from k3tui.chat.tool_use import Json, check_json
 from k3tui.chat.tools import CallLog, ToolCall, json_text
 from k3tui.errors import UsageError
 
@@ -25,7 +23,6 @@ KEY, KEY_END, VALUE, VALUE_END = "<arg_key>", "</arg_key>", "<arg_value>", "</ar
 _NEXT_MARKER = {"": KEY, KEY: KEY_END, KEY_END: VALUE, VALUE: VALUE_END, VALUE_END: KEY}
 _UNDECLARED_NAME = re.compile(r"\n*\w[\w.:/-]*\s*", re.ASCII)  # as opposed to a tag's mention
 _KEYS = KeySyntax(literal, any_key=r"/\S(.*\S)?/")
-_MAX_DEPTH = 8  # of references and alternatives, on the way to an argument's type
 
 
 def keys_and_values(call: ToolCall) -> Iterator[tuple[str, str]]:
@@ -75,24 +72,17 @@ class LingCallBody:
 
     def __init__(self, calls: CallLog, tools: Sequence[Json]) -> None:
         self.has_call = False
-        self._calls = calls
-        self._arguments = ArgumentsWriter(calls)
-        functions = [tool["function"] for tool in tools]
-        self._schemas = {
-            each["name"]: unwrapped(each.get("parameters") or {}) for each in functions
-        }
-        self._name = ""
+        self._writer = TypedCallWriter(calls, tools)
         self._key = ""
         self._last_marker = ""
         self._held = ""  # the text since that marker, unless it was streamed or returned
         self._from_closing_tag = ""  # a value's text from a `</tool_call>` on
-        self._value_types = _ValueTypes(None, None)
 
     def add_text(self, text: str) -> str:
         if self._from_closing_tag:
             self._from_closing_tag += text
         elif self._last_marker == VALUE:
-            self._add_to_value(text)
+            self._writer.add_to_value(text)
         else:
             self._held += text
             if not self._may_be_markup():
@@ -113,42 +103,42 @@ class LingCallBody:
         if marker != _NEXT_MARKER[self._last_marker]:  # a marker that is out of its place is text
             return self.add_text(marker)
 
-        if marker == KEY and (not self.has_call or self._held.strip() in self._schemas):
+        if marker == KEY and (not self.has_call or self._held.strip() in self._writer.schemas):
             self._begin_call()
         elif marker == KEY_END:
             self._key = self._take_held().strip()
         elif marker == VALUE:
-            self._begin_value()
+            self._writer.begin_value(self._key)
         elif marker == VALUE_END:
-            self._add_to_value(self._from_closing_tag)
+            self._writer.add_to_value(self._from_closing_tag)
             self._from_closing_tag = ""
-            self._end_value()
+            self._writer.end_value()
         self._last_marker = marker
         return self._take_words()
 
     def end(self, closed: bool) -> str:
         text = ""
         if not self.has_call:
-            declared = self._held.strip() in self._schemas
+            declared = self._held.strip() in self._writer.schemas
             if not declared and not (closed and self._is_name(self._held)):
                 return self._held
             self._begin_call()
         elif self._last_marker == VALUE:
-            self._end_value()
+            self._writer.end_value()
             self._held = self._from_closing_tag.removeprefix(CALL_END)
         elif self._last_marker == KEY_END:  # a key with no value
             text = self._key
-        self._arguments.end_call()
+        self._writer.end_call()
         return text + self._take_words()
 
     def _is_name(self, text: str) -> bool:
-        return text.strip() in self._schemas or bool(_UNDECLARED_NAME.fullmatch(text))
+        return text.strip() in self._writer.schemas or bool(_UNDECLARED_NAME.fullmatch(text))
 
     def _may_be_markup(self) -> bool:
         """Whether the held text is a key, white space, or perhaps the start of a call's name."""
         if self._last_marker == KEY or (not self.has_call and self._is_name(self._held)):
             return True
-        return any(name.startswith(self._held.strip()) for name in self._schemas)
+        return any(name.startswith(self._held.strip()) for name in self._writer.schemas)
 
     def _take_held(self) -> str:
         held = self._held
@@ -161,82 +151,5 @@ class LingCallBody:
         return held if held.strip() else ""
 
     def _begin_call(self) -> None:
-        if self.has_call:
-            self._arguments.end_call()
         self.has_call = True
-        self._name = self._take_held().strip()
-        self._calls.begin(self._name)
-        self._arguments = ArgumentsWriter(self._calls)
-
-    def _add_to_value(self, text: str) -> None:
-        if self._value_types.string_only:
-            self._arguments.add_to_string(text)
-        else:
-            self._held += text
-
-    def _begin_value(self) -> None:
-        schema = self._schemas.get(self._name)
-        self._value_types = _ValueTypes(_look_up(schema, ["properties", self._key]), schema)
-        if self._value_types.string_only:
-            self._arguments.begin_string(self._key)
-        else:
-            self._arguments.begin_value(self._key)
-
-    def _end_value(self) -> None:
-        if self._value_types.string_only:
-            self._arguments.end_string()
-        else:
-            self._arguments.end_value(self._value_types.as_json(self._take_held()))
-
-
-class _ValueTypes:
-    """The types and constants that a schema names, itself or by references and alternatives."""
-
-    def __init__(self, schema: Any, root: Any) -> None:
-        self._types: set[str] = set()
-        self._constants: list[Any] = []
-        level = [schema]
-        for _ in range(_MAX_DEPTH):
-            distinct = {id(each): each for each in level if isinstance(each, dict)}
-            level = []
-            for each in distinct.values():
-                self._add(each)
-                level += _subschemas(each, root)
-        self._types.update(map(json_type, self._constants))
-        self.string_only = self._types == {"string"}
-
-    def _add(self, schema: Json) -> None:
-        for type_ in _as_list(schema, "type"):
-            self._types.add(str(type_).replace("integer", "number"))
-        self._constants += [schema["const"]] if "const" in schema else _as_list(schema, "enum")
-
-    def as_json(self, text: str) -> str:
-        """A value's text as it is, or quoted if it is not JSON or suits the schema as a string."""
-        try:
-            type_ = json_type(msgspec.json.decode(text))
-        except (ValueError, RecursionError):
-            return json_text(text)
-        reads_as_string = type_ == "string" or type_ not in self._types or text in self._constants
-        if reads_as_string and "string" in self._types:
-            return json_text(text)
-        return text.strip()
-
-
-def _subschemas(schema: Json, root: Any) -> Iterator[Any]:
-    """A schema's alternatives, and what it refers to in `root`."""
-    for key in ("anyOf", "oneOf", "allOf"):
-        yield from _as_list(schema, key)
-    for reference in _as_list(schema, "$ref"):
-        yield _look_up(root, str(reference).split("/")[1:])
-
-
-def _look_up(value: Any, path: Sequence[str]) -> Any:
-    """The value at a path of keys in nested objects, or None."""
-    for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
-
-
-def _as_list(schema: Json, key: str) -> list[Any]:
-    found = schema.get(key, [])
-    return found if isinstance(found, list) else [found]
+        self._writer.begin_call(self._take_held().strip())

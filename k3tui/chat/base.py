@@ -39,6 +39,7 @@ class ChatFormat(ABC):
     supports_images = False
     efforts: Sequence[str] = ("low", "high", "max")  # `chat` has the nearest to the one asked for
     default_effort = "max"
+    keeps_reasoning = True  # of earlier turns, in a built-in format
 
     def __init__(
         self,

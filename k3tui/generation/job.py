@@ -56,6 +56,7 @@ class Job:
         parallel_tool_calls: bool = True,
         response_format: dict[str, Any] | None = None,
         images: Iterable[Image] = (),
+        preserve_thinking: bool | None = None,
         current_date: str | None = None,
     ) -> None:
         _check_handles(model, state)
@@ -75,6 +76,7 @@ class Job:
             parallel_tool_calls=parallel_tool_calls,
             response_format=response_format,
             images=listed(images),
+            preserve_thinking=preserve_thinking,
             current_date=current_date,
         )
         self.name = name

@@ -50,7 +50,14 @@ _PASSED_ON = tuple(
 FIELDS = (*_TRANSLATED, *_SAMPLING, *_PASSED_ON)
 
 _RANDOM = ("temperature", "top_p", "top_k", "min_p")  # any of these ends greedy decoding
-_CHAT_ONLY = ("system", "no_think", "thinking_effort", "thinking_budget", "current_date")
+_CHAT_ONLY = (
+    "system",
+    "no_think",
+    "thinking_effort",
+    "thinking_budget",
+    "preserve_thinking",
+    "current_date",
+)
 # What an unfinished job takes a new value of. Any other field must stay as it was.
 _AMENDABLE = (*_SAMPLING, "greedy", "stop", "stop_ids", "ignore_eos", "thinking_budget")
 

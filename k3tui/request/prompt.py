@@ -10,7 +10,13 @@ from weakref import WeakKeyDictionary
 from k3tui.chat.base import ChatFormat, split_assistant_prefix
 from k3tui.chat.clock import Clock
 from k3tui.chat.detokenizer import Detokenizer
-from k3tui.chat.formats import built_in_format, chat_format, default_chat, turn_end_ids
+from k3tui.chat.formats import (
+    built_in_format,
+    chat_format,
+    default_effort,
+    thinks_by_default,
+    turn_end_ids,
+)
 from k3tui.chat.images import image_ids
 from k3tui.chat.messages import Chat, Message
 from k3tui.chat.tools import compact
@@ -116,8 +122,12 @@ def format_of(model: Model, request: Request, chat: Chat | None) -> ChatFormat |
 
 def resolve_chat(model: Model | None, chat: Chat | None) -> Chat:
     """A chat's thinking options, with the model's defaults for whatever is not stated."""
-    default = default_chat(model.tokenizer) if model and model.tokenizer else Chat(effort="max")
-    return chat.with_default_effort(default.effort or "max") if chat else default
+    tokenizer = model.tokenizer if model else None
+    if not tokenizer:
+        return (chat or Chat()).with_default_effort(ChatFormat.default_effort)
+    if not chat:
+        chat = Chat() if thinks_by_default(tokenizer) else Chat(False, None)
+    return chat.with_default_effort(default_effort(tokenizer))
 
 
 def default_stop_ids(model: Model, chat: Chat | None) -> frozenset[int]:
@@ -257,6 +267,7 @@ def _format(model: Model, request: Request, chat: Chat, clock: Clock | None = No
         tool_use=request.tool_use,
         encode_image=partial(image_ids, model),
         clock=clock,
+        preserve_thinking=request.preserve_thinking,
         on_notice=partial(_notify_once, model),
     )
 

@@ -57,6 +57,7 @@ class Request:
     score_prompt: _Flag = True  # with `logprobs`: the prompt is scored as well as the reply
     images: Annotated[tuple[Image, ...], "a list of Images"] = ()  # part of the prompt
     n: SampleCount = 1
+    preserve_thinking: Annotated[bool | None, "true or false"] = None  # of a chat's earlier turns
     current_date: Annotated[str | None, _DATE_WORDS] = None  # for a chat whose prompt has one
 
     # These are JSON in OpenAI's shapes, since a prompt spells them as they were given.

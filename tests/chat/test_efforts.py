@@ -2,9 +2,14 @@
 
 import pytest
 from helpers import DEMO
+from parrot import write_parrot
 
-from k3tui import Chat, Job
+from k3tui import Chat, Job, Message, Model
 from k3tui.config import Settings
+from k3tui.errors import UsageError
+from k3tui.request.layers import build_request
+from k3tui.request.openai import layer_from_json
+from k3tui.sessions.conversation import resolve_thinking
 from k3tui.sessions.turns import Setup
 
 K3 = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max"}
@@ -30,3 +35,25 @@ def test_none_is_thinking_off_in_every_front_end(result):
     assert Setup(True, "", Settings().changed({"thinking": "none"}).thinking).chat_options == off
     found = result(DEMO, "--prompt", "Hi", "--chat", "--gen", 1, "--thinking-effort", "none")
     assert found["chat"] == {"thinking": False, "effort": None}
+
+
+def test_a_template_that_does_not_think_by_default_thinks_only_when_asked(tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        "{{ messages[0].content }}<think>{% if not enable_thinking %}</think>{% endif %}"
+    )
+    with Model(write_parrot("model", ["Hm"], template=template)) as model:
+
+        def thinks(**fields):
+            layer = layer_from_json({"prompt": "Hi", "chat": True, **fields})
+            return build_request(layer, model=model).chat.thinking
+
+        assert not thinks() and thinks(enable_thinking=True) and thinks(reasoning_effort="low")
+        assert model.tokenizer.decode(Job(model, [Message("user", "Hi")]).ids).endswith("</think>")
+        assert resolve_thinking("default", model) == "off"
+
+
+def test_a_built_in_format_refuses_to_treat_earlier_reasoning_otherwise(demo):
+    Job(demo, "Hi", chat=Chat(), preserve_thinking=True)
+    with pytest.raises(UsageError, match="always keeps"):
+        Job(demo, "Hi", chat=Chat(), preserve_thinking=False)

@@ -279,7 +279,9 @@ LINEAR = (
 )
 
 
-@pytest.fixture(scope="module", params=["k3", "linear", "ling", "harmony", "hermes", "json", *PARROTS])
+@pytest.fixture(
+    scope="module", params=["k3", "linear", "ling", "harmony", "hermes", "json", *PARROTS]
+)
 def caller(request, tmp_path_factory):
     """A model for each syntax of call. Its weights are random, so only the grammar makes one."""
     source = DEMO if request.param in ("k3", "linear") else DATA / "text/thinking"

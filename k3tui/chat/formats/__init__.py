@@ -5,6 +5,8 @@ Jinja's memory.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 from k3tui.chat.base import ChatFormat, ImageEncoder
 from k3tui.chat.clock import Clock
@@ -14,7 +16,7 @@ from k3tui.chat.formats.kimi_linear import KimiLinearFormat
 from k3tui.chat.formats.ling.format import LingFormat
 from k3tui.chat.messages import Chat
 from k3tui.chat.tool_use import NO_TOOLS, ToolUse
-from k3tui.errors import ModelError
+from k3tui.errors import K3Error, ModelError, UsageError
 from k3tui.tokenizer import Tokenizer
 
 # The first that matches a tokenizer is used.
@@ -25,6 +27,8 @@ _BUILT_IN: tuple[type[ChatFormat], ...] = (
     HarmonyFormat,
 )
 
+_thinks_by_default: WeakKeyDictionary[Tokenizer, bool] = WeakKeyDictionary()
+
 
 def chat_format(
     tokenizer: Tokenizer,
@@ -34,12 +38,20 @@ def chat_format(
     tool_use: ToolUse = NO_TOOLS,
     encode_image: ImageEncoder | None = None,
     clock: Clock | None = None,
+    preserve_thinking: bool | None = None,
     on_notice: Callable[[str], None] | None = None,
 ) -> ChatFormat:
     """The format that the tokenizer's model was trained with: built in, or its own template."""
     built_in = built_in_format(tokenizer)
     if built_in:
-        return built_in(tokenizer, chat, allow_control, tool_use, encode_image, clock)
+        form = built_in(tokenizer, chat, allow_control, tool_use, encode_image, clock)
+        if form.thinking and preserve_thinking not in (None, form.keeps_reasoning):
+            raise UsageError(
+                f"This model's chat format always {'keeps' if form.keeps_reasoning else 'drops'} "
+                "the reasoning of earlier turns, so preserve_thinking cannot be honoured. "
+                "Take it out."
+            )
+        return form
     if not tokenizer.chat_template and not (tool_use.tools and tokenizer.tool_template):
         raise ModelError(
             f"{tokenizer.folder} has no chat template, in chat_template.jinja or "
@@ -47,10 +59,12 @@ def chat_format(
         )
     from k3tui.chat.formats.template.format import TemplateFormat
 
-    form = TemplateFormat(tokenizer, chat, allow_control, tool_use, clock or Clock())
-    if form.notice and on_notice:
-        on_notice(form.notice)
-    return form
+    template = TemplateFormat(
+        tokenizer, chat, allow_control, tool_use, clock or Clock(), preserve_thinking
+    )
+    if template.notice and on_notice:
+        on_notice(template.notice)
+    return template
 
 
 def built_in_format(tokenizer: Tokenizer) -> type[ChatFormat] | None:
@@ -58,9 +72,20 @@ def built_in_format(tokenizer: Tokenizer) -> type[ChatFormat] | None:
     return next((each for each in _BUILT_IN if each.matches(tokenizer)), None)
 
 
-def default_chat(tokenizer: Tokenizer) -> Chat:
-    """How the model thinks if a request says nothing about that."""
-    return Chat(effort=(built_in_format(tokenizer) or ChatFormat).default_effort)
+def default_effort(tokenizer: Tokenizer) -> str:
+    return (built_in_format(tokenizer) or ChatFormat).default_effort
+
+
+def thinks_by_default(tokenizer: Tokenizer) -> bool:
+    """Whether thinking is on in a chat that says nothing about it."""
+    if built_in_format(tokenizer) or not tokenizer.chat_template:
+        return True
+    from k3tui.chat.formats.template.template import ChatTemplate
+
+    if tokenizer not in _thinks_by_default:
+        with suppress(K3Error):  # encoding a chat will say what is wrong with the template
+            _thinks_by_default[tokenizer] = ChatTemplate(tokenizer, Clock()).thinks_by_default
+    return _thinks_by_default.get(tokenizer, True)
 
 
 def turn_end_ids(tokenizer: Tokenizer) -> list[int]:

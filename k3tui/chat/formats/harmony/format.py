@@ -47,6 +47,7 @@ _CALL_CHANNEL = "\nCalls to these tools must go to the commentary channel: 'func
 class HarmonyFormat(ChatFormat):
     efforts = ("low", "medium", "high")
     default_effort = "medium"
+    keeps_reasoning = False
 
     @classmethod
     def matches(cls, tokenizer: Tokenizer) -> bool:

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from k3tui.catalog.dtypes import StoredTensor, expert_storage, trunk_tensors
 from k3tui.catalog.releases import DRAFT_RELEASES, RELEASES
 from k3tui.checkpoint import experts
 from k3tui.checkpoint.checkpoint import Checkpoint
 from k3tui.checkpoint.config import FAMILIES, Config
-from k3tui.checkpoint.headers import Tensor
+from k3tui.checkpoint.headers import ITEM_BYTES, Tensor
 from k3tui.engine.acceptance import CHAT
 from k3tui.engine.memory import largest_fitting
 from k3tui.engine.packs import expected_sizes
@@ -40,18 +41,20 @@ class ReleaseCheckpoint(Checkpoint):
         self.paths = [self.folder]
         self.notices = []
 
-        storage = experts.Storage(experts.MXFP4 if release.mxfp4 else "BF16")
+        storage = expert_storage(config, release.mxfp4)
         moes = [config.moe_at(layer) for layer in range(config.layers)]
         self.expert_counts = [moe.experts if moe else 0 for moe in moes]
         self.expert_storage = [storage if moe else None for moe in moes]
         spans = [(0, 0, size) for size in experts.span_sizes(config, storage)]
         self.experts = [np.broadcast_to(spans, (n, len(spans), 3)) for n in self.expert_counts]
 
-        shapes = {weight.name: weight.shape for _, weight in self.weights()}
-        shapes[config.names.embedding] = (config.vocabulary, config.hidden)
+        stored = list(trunk_tensors(config, (weight for _, weight in self.weights())))
+        stored.append(
+            StoredTensor(config.names.embedding, "BF16", (config.vocabulary, config.hidden))
+        )
         self.tensors = {
-            name: Tensor(0, 0, 2 * math.prod(shape), "BF16", shape)
-            for name, shape in shapes.items()
+            name: Tensor(0, 0, math.prod(shape) * ITEM_BYTES[dtype], dtype, shape)
+            for name, dtype, shape in stored
         }
 
 
@@ -78,8 +81,10 @@ class Projection:
     ) -> None:
         self.config = checkpoint.config
         trunk = cut_trunk(checkpoint)
+        packed_sizes = expected_sizes(trunk)
+        self.pack_bytes = int(packed_sizes.sum())
         if packed:
-            trunk = replace(trunk, spans=np.outer(expected_sizes(trunk), (0, 0, 1)))
+            trunk = replace(trunk, spans=np.outer(packed_sizes, (0, 0, 1)))
         self.trunk_bytes = trunk.size  # with the head
         self.cost_model = CostModel(checkpoint, trunk, rates)
         self.cost_model.drafts = drafts

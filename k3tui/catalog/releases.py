@@ -11,12 +11,22 @@ class Release(NamedTuple):
     repository: str
     size: float  # of its download, in bytes
     shape: Fields  # enough of its config.json to give every tensor's size
-    mxfp4: bool = False  # whether its routed experts are MXFP4. All else is BF16
+    mxfp4: bool = False  # whether its routed experts are MXFP4
     revision: str | None = None  # the commit to download, since a later config might be refused
+    verified: bool = False  # whether k3tui has run on its published weights
 
 
-# The one to try after the demo, and the only one that has run on its published weights.
-STARTER_MODEL = "smollm2"
+def _qwen(
+    name: str, repository: str, shape: Fields, size: float, fp8_size: float
+) -> dict[str, Release]:
+    """One of Qwen's releases in BF16, and its twin in block FP8."""
+    return {
+        name: Release(f"Qwen/{repository}", size, shape),
+        f"{name}-fp8": Release(f"Qwen/{repository}-FP8", fp8_size, shape | shapes.BLOCK_FP8),
+    }
+
+
+STARTER_MODEL = "smollm2"  # the quickest to try after the demo
 LAPTOP_MODEL = "ling-tiny"  # the one of K3's kind that is useful on a laptop
 RELEASES = {
     STARTER_MODEL: Release(
@@ -24,12 +34,35 @@ RELEASES = {
         269 * MB,
         shapes.SMOLLM2,
         revision="12fd25f77366fa6b3b4b768ec3050bf629380bac",
+        verified=True,
     ),
     "smollm2-1.7b": Release(
         "HuggingFaceTB/SmolLM2-1.7B-Instruct",
         3.42 * GB,
         shapes.SMOLLM2_LARGE,
         revision="31b70e2e869a7173562077fd711b654946d38674",
+        verified=True,
+    ),
+    "granite": Release(
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        2.67 * GB,
+        shapes.GRANITE,
+        revision="0da7a48b0276d500ce5922fd2b33944091fc6c09",
+        verified=True,
+    ),
+    "gpt-oss-20b": Release(
+        "openai/gpt-oss-20b",
+        13.76 * GB,
+        shapes.gpt_oss(24, 32),
+        mxfp4=True,
+        revision="6cee5e81ee83917806bbde320786a8fb61efebee",
+    ),
+    "gpt-oss-120b": Release(
+        "openai/gpt-oss-120b",
+        65.249 * GB,
+        shapes.gpt_oss(36, 128),
+        mxfp4=True,
+        revision="b5c939de8f754692c1647ca79fbf85e8c1e70f8a",
     ),
     LAPTOP_MODEL: Release(
         "inclusionAI/Ling-3.0-tiny",
@@ -43,6 +76,24 @@ RELEASES = {
     "qwen3-8b": Release("Qwen/Qwen3-8B", 16.38 * GB, shapes.qwen3(36, 4096, 12288, 32)),
     "qwen3-14b": Release("Qwen/Qwen3-14B", 29.54 * GB, shapes.qwen3(40, 5120, 17408, 40)),
     "qwen3-32b": Release("Qwen/Qwen3-32B", 65.52 * GB, shapes.qwen3(64, 5120, 25600, 64)),
+    **_qwen("qwen3-30b", "Qwen3-30B-A3B", shapes.QWEN3_30B, 61.1 * GB, 31.2 * GB),
+    **_qwen(
+        "qwen3-30b-2507", "Qwen3-30B-A3B-Instruct-2507", shapes.QWEN3_30B_LONG, 61.1 * GB, 31.2 * GB
+    ),
+    **_qwen(
+        "qwen3-coder-30b",
+        "Qwen3-Coder-30B-A3B-Instruct",
+        shapes.QWEN3_30B_LONG,
+        61.1 * GB,
+        31.2 * GB,
+    ),
+    **_qwen("qwen3-235b", "Qwen3-235B-A22B", shapes.QWEN3_235B, 470 * GB, 236 * GB),
+    **_qwen("qwen3.5-27b", "Qwen3.5-27B", shapes.QWEN35_27B, 55.6 * GB, 30.9 * GB),
+    **_qwen("qwen3.5-35b", "Qwen3.5-35B-A3B", shapes.QWEN35_35B, 71.9 * GB, 37.5 * GB),
+    **_qwen("qwen3.5-122b", "Qwen3.5-122B-A10B", shapes.QWEN35_122B, 250 * GB, 127 * GB),
+    **_qwen("qwen3.5-397b", "Qwen3.5-397B-A17B", shapes.QWEN35_397B, 807 * GB, 406 * GB),
+    **_qwen("qwen3.6-27b", "Qwen3.6-27B", shapes.QWEN35_27B, 55.6 * GB, 30.9 * GB),
+    **_qwen("qwen3.6-35b", "Qwen3.6-35B-A3B", shapes.QWEN35_35B, 71.9 * GB, 37.5 * GB),
     "kimi-linear": Release("moonshotai/Kimi-Linear-48B-A3B-Instruct", 98 * GB, shapes.KIMI_LINEAR),
     "ling-flash": Release("inclusionAI/Ling-3.0-flash", 255 * GB, shapes.LING_FLASH),
     "kimi-k3": Release(

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from k3tui.catalog.dtypes import StoredTensor, expert_storage, trunk_tensors
 from k3tui.catalog.shapes import KIMI_K3, kimi_layers
-from k3tui.catalog.shard_writer import Noise, write_shard
+from k3tui.catalog.shard_writer import FP8_SPREAD, Noise, to_bf16, write_shard
 from k3tui.checkpoint import layout
 from k3tui.checkpoint.config import Config, read_config
-from k3tui.checkpoint.experts import MXFP4, Storage, tensors
+from k3tui.checkpoint.experts import tensors
 from k3tui.checkpoint.shards import INDEX
 from k3tui.files import writing
 from k3tui.reporter import Report, ignore_progress
@@ -35,16 +36,18 @@ def synthesise(
     seed: int = 0,
     mxfp4: bool = True,
     experts: Sequence[int] | None = None,
+    layers: int | None = None,
     report: Report = ignore_progress,
 ) -> Path:
     """Writes a checkpoint for a config.json: a shard a layer, and one for embedding and head.
 
-    `experts` gives each layer its own number of experts, in place of the config's.
+    `experts` gives each layer its own number of experts, in place of the config's. With `layers`,
+    it writes only enough to run with --layers.
     """
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(description, indent=1))
-        config = read_config(folder / "config.json")
+        config = read_config(folder / "config.json").first_layers(layers)
         weight_map: dict[str, str] = {}
         noise = Noise(seed, min(1 << 22, 256 * config.hidden**2 // 16))
         for layer in range(config.layers + 1):
@@ -70,28 +73,35 @@ def _shard(
     if layer == config.layers:
         if not config.tied:
             yield config.names.embedding, noise.bf16((config.vocabulary, config.hidden), 1)
-        for weight in layout.head_weights(config):
-            yield weight.name, _values(weight.name, weight.shape, noise)
-        return
-    for weight in layout.layer_weights(config, layer, experts):
-        yield weight.name, _values(weight.name, weight.shape, noise)
-    if not config.moe_at(layer):
-        return
-    for part in tensors(config, Storage(MXFP4 if mxfp4 else "BF16"), layer, experts):
-        yield part.name, _values(part.name, part.shape, noise)
+        stored = list(trunk_tensors(config, layout.head_weights(config)))
+    else:
+        stored = list(trunk_tensors(config, layout.layer_weights(config, layer, experts)))
+        if config.moe_at(layer):
+            parts = tensors(config, expert_storage(config, mxfp4), layer, experts)
+            stored += [StoredTensor(part.name, part.dtype, part.shape) for part in parts]
+    for tensor in stored:
+        yield tensor.name, _values(config, tensor, noise)
 
 
-def _values(name: str, shape: tuple[int, ...], noise: Noise) -> NDArray[Any]:
-    """Values that keep activations near 1 through every layer."""
-    if name.endswith("weight_packed"):
+def _values(config: Config, tensor: StoredTensor, noise: Noise) -> NDArray[Any]:
+    """Values that keep activations near 1 through every layer. Vectors are F32."""
+    name, dtype, shape = tensor
+    if name.endswith(("weight_packed", "_blocks")):
         return np.frombuffer(noise.random.bytes(math.prod(shape)), np.uint8).reshape(shape)
-    if name.endswith("weight_scale"):
-        middle = 124 - round(math.log2(shape[1]) / 2 + 1)
+    if dtype == "U8":  # MXFP4's scales
+        middle = 124 - round(math.log2(shape[-1]) / 2 + 1)
         return noise.random.integers(middle - 1, middle + 2, shape, np.uint8)
-    if len(shape) == 2:
-        return noise.bf16(shape, shape[1] ** -0.5)
+    if dtype == layout.FP8:
+        return noise.fp8(shape)
+    if name.endswith("_scale_inv"):
+        scale = (shape[-1] * layout.FP8_BLOCK) ** -0.5 / FP8_SPREAD
+        scales = noise.random.uniform(0.8 * scale, 1.2 * scale, shape)
+        return to_bf16(scales) if dtype == "BF16" else scales.astype(np.float32)
+    if len(shape) > 1:
+        return noise.bf16(shape, shape[-1] ** -0.5)
     ranges = {
-        "norm.weight": (0.7, 1.3),
+        "linear_attn.norm.weight": (0.7, 1.3),
+        "norm.weight": (-0.3, 0.3) if config.zero_centred_norms else (0.7, 1.3),
         "dt_bias": (-6, 0),
         "A_log": (-1, 1),
         "conv1d.weight": (-1, 1),

@@ -19,12 +19,14 @@ T = TypeVar("T")
 
 DTYPES = {
     "U8": np.uint8,
+    "F8_E4M3": np.int8,
     "BF16": np.uint16,
     "I32": np.int32,
     "I64": np.int64,
     "F32": np.float32,
     "F64": np.float64,
 }
+_LACKED_BY_NUMPY = {"int8": "float8_e4m3fn", "uint16": "bfloat16"}  # and what stands for each
 _METADATA = "notes"  # the name of the tensor that holds an archive's JSON
 _PIECE_BYTES = 1 << 20
 
@@ -39,10 +41,10 @@ def _checksum(sizes: Mapping[str, int], pieces: Callable[[str], Iterable[NDArray
 
 
 def write_safetensors(path: Path, arrays: Arrays, metadata: dict[str, str] | None = None) -> None:
-    """Writes contiguous arrays without copying them. Those of uint16 are written as BF16."""
+    """Writes contiguous arrays without copying them: uint16 as BF16, and int8 as FP8."""
     specs = {
         name: TensorSpec(
-            dtype="bfloat16" if array.dtype == np.uint16 else array.dtype.name,
+            dtype=_LACKED_BY_NUMPY.get(array.dtype.name, array.dtype.name),
             shape=list(array.shape),
             data_ptr=array.ctypes.data,
             data_len=array.nbytes,

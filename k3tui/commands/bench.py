@@ -6,8 +6,15 @@ from dataclasses import asdict
 
 from k3tui import __version__
 from k3tui.catalog.find import DEMO
+from k3tui.catalog.releases import release_name
 from k3tui.commands.shared.console import Console, print_table
-from k3tui.diagnostics.bench import TEST_MODEL_SIZE, Benchmark, run_benchmark, write_test_model
+from k3tui.diagnostics.bench import (
+    TEST_MODEL_SIZE,
+    Benchmark,
+    run_benchmark,
+    write_stand_in,
+    write_test_model,
+)
 from k3tui.errors import K3Error, UsageError
 from k3tui.model import Model
 from k3tui.reporter import Reporter
@@ -17,8 +24,6 @@ from k3tui.units import GB, format_size, format_time
 def main(args: Namespace) -> int:
     if args.gen < 1 or args.prompt_tokens < 1:
         raise UsageError("--gen and --prompt-tokens should be 1 or more.")
-    if args.synthesise and args.model:
-        raise UsageError("Give either MODEL or --synthesise DIR, not both.")
     with Console() as console, _open(args, console) as model:
         benchmark = run_benchmark(model, args.prompt_tokens, args.gen, console.report)
     if args.json:
@@ -31,8 +36,16 @@ def main(args: Namespace) -> int:
 
 
 def _open(args: Namespace, console: Console) -> Model:
-    if args.synthesise:
-        write_test_model(args.synthesise, Reporter(console.report, on_notice=console.note))
+    reporter = Reporter(console.report, on_notice=console.note)
+    if args.synthesise and args.model:
+        name = release_name(args.model)
+        if not name:
+            raise UsageError(
+                "With --synthesise DIR, MODEL is a name that `k3tui doctor` lists, or is left out."
+            )
+        write_stand_in(args.synthesise, name, args.layers, reporter)
+    elif args.synthesise:
+        write_test_model(args.synthesise, reporter)
     elif not args.model:
         console.note(
             f"Measuring the demo. --synthesise DIR writes {TEST_MODEL_SIZE} of K3's width instead."

@@ -117,9 +117,8 @@ def _print_releases(check: FolderCheck, context: int) -> None:
         print("Times are for a token, projected from published sizes and this machine's speeds.")
         print("`k3tui info NAME` has them for each preset, with a pack, and for prefill.")
     print(f"Saved states take up to {format_size(load_settings().state_cap_bytes)} more.")
-    print(
-        f"Only {STARTER_MODEL} has been run on its published weights, and the others on stand-ins."
-    )
+    verified = ", ".join(name for name, release in RELEASES.items() if release.verified)
+    print(f"Run on published weights: {verified}. The others have run only on stand-ins.")
 
 
 def _print_with_model(rows: Rows, model: Model, args: Namespace) -> None:
@@ -149,7 +148,7 @@ def _print_with_model(rows: Rows, model: Model, args: Namespace) -> None:
     print("\nReady." if model.tokenizer else "\nReady for token ids; text needs a tokenizer.")
     commands = []
     if check.worth_packing:
-        commands.append(f"k3tui pack {name}    # optional: a quarter less to read")
+        commands.append(f"k3tui pack {name}    # optional: up to a quarter less to read")
     commands.append(f"k3tui {name}" if model.tokenizer else f"k3tui run {name} --ids 1,2,3")
     if model.name == DEMO:
         commands += map(_download_command, RECOMMENDED)

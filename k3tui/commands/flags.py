@@ -205,8 +205,13 @@ _RUN = Command(
         _switch("--chat", "the prompt is a user's message"),
         Argument("--system TEXT", _text, "a chat's system prompt"),
         _switch("--no-think", "answer without reasoning first"),
-        Argument("--thinking-effort EFFORT", str, "low, high or max (the default)"),
+        Argument(
+            "--thinking-effort EFFORT",
+            str,
+            "none, minimal, low, medium, high, xhigh or max (default: the model's)",
+        ),
         Argument("--thinking-budget N", parse_integer, "close the reasoning after N tokens"),
+        Argument("--current-date DATE", str, "a chat's date, like 2026-03-14 (default: today)"),
         Argument("--json-schema FILE", Path, "answer with JSON that fits this schema"),
         _switch("--allow-control", "let text that spells a control token become that token"),
         Argument("--spec N", parse_integer, "speculate up to N tokens: 7; 0 is off", default=7),
@@ -325,9 +330,7 @@ _DOCTOR = Command(
 
 _DOWNLOAD = Command(
     "fetch a model from the Hugging Face Hub",
-    Argument(
-        "name NAME", str, "smollm2, ling-tiny, kimi-k3, any that doctor lists, or a repository id"
-    ),
+    Argument("name NAME", str, "granite, gpt-oss-20b, any that doctor lists, or a repository id"),
     Argument(
         "folders DIR",
         Path,
@@ -382,7 +385,11 @@ _MIRROR = Command(
 _BENCH = Command(
     "measure this machine and the engine on it",
     *_model(default=None),
-    Argument("--synthesise DIR", Path, "first write a real-width test model there (9.4 GB)"),
+    Argument(
+        "--synthesise DIR",
+        Path,
+        "first write random weights there: of MODEL's shape, or of K3's width (9.4 GB)",
+    ),
     _THREADS,
     Argument("--gen N", parse_integer, "tokens to time at each budget (8)", default=8),
     Argument("--prompt-tokens N", parse_integer, "the length of the prompt (64)", default=64),

@@ -10,6 +10,8 @@ from k3tui.catalog.projection import Projection, ReleaseCheckpoint, check_contex
 from k3tui.catalog.releases import RELEASES
 from k3tui.catalog.speeds import measure_drive, measure_processor
 from k3tui.checkpoint.checkpoint import Checkpoint
+from k3tui.checkpoint.layout import FP8
+from k3tui.checkpoint.network import Attention, DeltaNet, Gqa
 from k3tui.commands.shared.console import Console, print_table
 from k3tui.commands.shared.opening import open_model
 from k3tui.commands.shared.projections import print_projections
@@ -95,15 +97,25 @@ def _model_rows(model: Model) -> Rows:
 
 def _architecture_rows(checkpoint: Checkpoint) -> Rows:
     config = checkpoint.config
-    kinds = Counter(type(layer).__name__.upper() for layer in config.attention)
+    kinds = Counter(map(_attention_name, config.attention))
     layers = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
     widths = f"hidden {config.hidden:,}, vocabulary {config.vocabulary:,}"
     rows = [("Architecture", f"{config.family}: {config.layers} layers ({layers}), {widths}")]
     if config.indexer:
         positions = plural(config.indexer.picks, "position")
         rows.append(("Attention", f"to {positions} at most, which an indexer picks"))
+    if any(tensor.dtype == FP8 for tensor in checkpoint.tensors.values()):
+        rows.append(("Trunk", "block FP8"))
     rows.append(("Experts", _describe_experts(checkpoint)))
     return rows
+
+
+def _attention_name(layer: Attention) -> str:
+    if isinstance(layer, DeltaNet):
+        return "gated delta net"
+    if isinstance(layer, Gqa) and layer.window:
+        return f"GQA with a sliding window of {layer.window:,}"
+    return type(layer).__name__.upper()
 
 
 def _memory_rows(checkpoint: Checkpoint, trunk: int, head: int, min_budget: int) -> Rows:
@@ -129,7 +141,7 @@ def _describe_experts(checkpoint: Checkpoint) -> str:
         return "none"
     experts = f"{counts[0]:,}" if len(counts) == 1 else f"{counts[0]:,} to {counts[-1]:,}"
     formats = "/".join(sorted({storage.format for storage in checkpoint.expert_storage if storage}))
-    return f"{experts} a layer, {moe.chosen} chosen, {formats}"
+    return f"{experts} a layer, {moe.chosen} chosen, {formats.replace(FP8, 'block FP8')}"
 
 
 def print_presets(model: Model, context: int = 0) -> None:

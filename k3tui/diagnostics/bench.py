@@ -5,7 +5,10 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from k3tui import machine
+from k3tui.catalog.projection import ReleaseCheckpoint
+from k3tui.catalog.releases import RELEASES
 from k3tui.catalog.synthetic import REAL_WIDTH, REAL_WIDTH_BYTES, synthesise
+from k3tui.checkpoint.families.fields import Fields
 from k3tui.checkpoint.shards import INDEX
 from k3tui.errors import OutputError, UsageError
 from k3tui.files import free_space, read_model_json
@@ -82,26 +85,39 @@ def run_benchmark(model: Model, prompt_tokens: int, tokens: int, report: Report)
 
 
 def write_test_model(folder: Path, reporter: Reporter) -> None:
-    """Writes random weights of K3's width, unless the folder already has a whole model.
-
-    The folder must be new or empty, or hold an earlier attempt that was interrupted.
-    """
+    """Writes random weights of K3's width, unless the folder already has a whole model."""
     if (folder / INDEX).exists():
         return
-    config = folder / "config.json"
-    own_prefixes = ("model-0", "config.json", ".")
-    if folder.is_dir() and not all(path.name.startswith(own_prefixes) for path in folder.iterdir()):
-        raise UsageError(f"{folder} already holds other files. Name a new folder.")
-    if config.exists() and read_model_json(config) != REAL_WIDTH:
-        raise UsageError(f"{folder} already holds another model. Name a new folder.")
-    if free_space(folder) < REAL_WIDTH_BYTES:
-        raise OutputError(
-            f"The test model takes {TEST_MODEL_SIZE}, and {folder} has no room for it."
-        )
+    _check_folder(folder, REAL_WIDTH, REAL_WIDTH_BYTES)
     reporter.notice(
         f"Writing {TEST_MODEL_SIZE} to {folder}: four layers of K3's width, with random weights."
     )
     synthesise(folder, REAL_WIDTH, report=reporter.progress)
+
+
+def write_stand_in(folder: Path, name: str, layers: int | None, reporter: Reporter) -> None:
+    """Writes random weights of a release's shape, unless the folder already has them."""
+    release = RELEASES[name]
+    if (folder / INDEX).exists() and read_model_json(folder / "config.json") == release.shape:
+        return
+    size = ReleaseCheckpoint(name, layers).size
+    _check_folder(folder, release.shape, size)
+    reporter.notice(f"Writing {format_size(size)} to {folder}: random weights of {name}'s shape.")
+    synthesise(folder, release.shape, mxfp4=release.mxfp4, layers=layers, report=reporter.progress)
+
+
+def _check_folder(folder: Path, description: Fields, size: int) -> None:
+    """It must have room, and be new or empty, or hold an earlier attempt that was interrupted."""
+    config = folder / "config.json"
+    own_prefixes = ("model-0", "config.json", ".")
+    if folder.is_dir() and not all(path.name.startswith(own_prefixes) for path in folder.iterdir()):
+        raise UsageError(f"{folder} already holds other files. Name a new folder.")
+    if config.exists() and read_model_json(config) != description:
+        raise UsageError(f"{folder} already holds another model. Name a new folder.")
+    if free_space(folder) < size:
+        raise OutputError(
+            f"The test model takes {format_size(size)}, and {folder} has no room for it."
+        )
 
 
 def _budgets(model: Model) -> dict[str, Budget]:

@@ -7,7 +7,8 @@ from k3tui.catalog.find import DEMO
 from k3tui.catalog.projection import Projection, Rates, ReleaseCheckpoint
 from k3tui.catalog.releases import LAPTOP_MODEL, RELEASES, STARTER_MODEL
 from k3tui.catalog.speeds import DISK_SECONDS, measure_test_file
-from k3tui.engine.packs import PACK_RATIO
+from k3tui.engine.packs import expected_sizes
+from k3tui.engine.trunk import cut_trunk
 from k3tui.files import data_dir, drive_of, free_space
 from k3tui.model import Model
 from k3tui.storage.mirror_records import known_mirrors
@@ -29,7 +30,7 @@ class FolderCheck:
 
     def shortfall(self, name: str) -> float:
         """The bytes that the folder lacks for a release and its pack, or 0 if they fit."""
-        needed = RELEASES[name].size + PACK_RATIO * self.projections[name].trunk_bytes
+        needed = RELEASES[name].size + self.projections[name].pack_bytes
         return max(needed - self.free, 0)
 
     def downloads(self, wanted: str | None) -> list[str]:
@@ -66,9 +67,8 @@ class ModelCheck:
 def check_model(model: Model, state_cap: int) -> ModelCheck:
     """Measures a model's drives. Saved States may take up to `state_cap` bytes."""
     checkpoint = model.checkpoint
-    sizes = model.sizes()
     packed = model.pack_folder is not None
-    pack_size = 0 if packed else PACK_RATIO * (sizes.trunk + sizes.head)
+    pack_size = 0 if packed else int(expected_sizes(cut_trunk(checkpoint)).sum())
     pack_folder = default_pack_folder(checkpoint)
     needed_for_data: float = state_cap
     if drive_of(pack_folder) == drive_of(data_dir()):

@@ -238,9 +238,9 @@ _SMOLLM2_LARGE = AnswerKey(
     ),
 )
 _GRANITE = AnswerKey(
-    "ibm-granite/granite-3.1-1b-a400m-instruct",
+    RELEASES["granite"].repository,
     "0da7a48b0276d500ce5922fd2b33944091fc6c09",
-    Outline("Granite", 24, 1024, 49155),
+    Outline("Granite MoE", 24, 1024, 49155),
     {
         "config.json": "f1b64813debfabeb9cc20f1a13ed8248da6774fe54e532d19912d4b3f2ab335d",
         "model.safetensors": "ac02591061f1344027a7e7b11dbb4143f75f166c47dc09b742f5de3ab1dde1d1",

@@ -65,7 +65,7 @@ class BudgetRun(NamedTuple):
     """BUDGET_PROMPT under one budget. The figures are measured, as medians over its decode."""
 
     ceiling: int  # the RSS that the budget allows
-    pinned_bytes: int
+    resident_bytes: int  # of pinned weights and cached experts
     bytes_per_token: int  # read from disk
     seconds_per_token: float
     logits_hash: str
@@ -226,7 +226,7 @@ def _budget_run(model: Model, trial: Trial) -> BudgetRun:
     decode = [sweep for sweep in trial.sweeps if sweep.decoding]
     return BudgetRun(
         ceiling=status.ceiling,
-        pinned_bytes=status.pinned_bytes,
+        resident_bytes=status.pinned_bytes + status.cached_bytes,
         bytes_per_token=statistics.median_low(sweep.bytes_read for sweep in decode),
         seconds_per_token=statistics.median(sweep.seconds for sweep in decode),
         logits_hash=trial.job.logits_hash,
@@ -237,10 +237,10 @@ def _check_same_bits(given: BudgetRun, streamed: BudgetRun) -> Check:
     if given.logits_hash != streamed.logits_hash:
         status = CheckStatus.FAILED
         detail = f"all streamed, logits_hash is {streamed.logits_hash}"
-    elif given.pinned_bytes <= streamed.pinned_bytes:
+    elif given.resident_bytes <= streamed.resident_bytes:
         status = CheckStatus.SKIPPED
         detail = "the budget pins nothing, so both runs streamed it all"
     else:
         status = CheckStatus.PASSED
-        detail = f"with {format_size(given.pinned_bytes)} pinned, and with none"
+        detail = f"with {format_size(given.resident_bytes)} of weights in memory, and with none"
     return Check("Same bits", status, detail)

@@ -32,7 +32,8 @@ def token(budget, context=0, packed=False, drafts=None, **rates):
     )
 
 
-@pytest.mark.parametrize("name", RELEASES)
+# Qwen3.5 and 3.6 also store a vision encoder. test_full_shapes.py has their sizes.
+@pytest.mark.parametrize("name", [name for name in RELEASES if not name.startswith("qwen3.")])
 def test_a_release_s_shape_gives_its_published_size(name):
     checkpoint = ReleaseCheckpoint(name)
     spare_head = (

@@ -155,7 +155,7 @@ def test_with_nothing_to_go_by_it_does_not_pass(cli):
 
 def test_the_budgets_differ_in_what_they_read_and_must_not_in_bits(monkeypatch):
     given, streamed = run_selftest(K3, Reporter(), threading.Event(), 2).runs
-    assert streamed.pinned_bytes == 0 and streamed.bytes_per_token > 5 * given.bytes_per_token
+    assert streamed.resident_bytes == 0 and streamed.bytes_per_token > 5 * given.bytes_per_token
 
     def streamed_wrongly(model, runs, *args, sweep=Model.sweep):
         done = yield from sweep(model, runs, *args)

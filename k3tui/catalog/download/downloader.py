@@ -45,6 +45,7 @@ _COMPANIONS = (
     "additional_chat_templates/tool_use.jinja",
     "generation_config.json",
     "LICENSE",
+    "USAGE_POLICY",
 )
 
 

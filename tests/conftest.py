@@ -11,12 +11,13 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile k3tui again
 
 import pytest  # noqa: E402
-from helpers import ALWAYS_SAVING, DEMO, K3, Outcome, copy_model, spawn  # noqa: E402
+from helpers import ALWAYS_SAVING, DEMO, K3, K3TUI, Outcome, copy_model, spawn  # noqa: E402
 from pacing import GatedDisk, Lockstep  # noqa: E402
 from vision_models import demo_with_vision, oracle_with_vision  # noqa: E402
 
 from k3tui import Model  # noqa: E402
 from k3tui.cli import main  # noqa: E402
+from k3tui.locks import FileLock  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -126,6 +127,33 @@ def real_vocabulary():
     if not (folder / "tiktoken.model").exists():
         pytest.skip("K3's vocabulary is not distributed: name its folder in K3TUI_REAL_VOCABULARY")
     return folder
+
+
+def download_once(name, pytestconfig, seconds):
+    """Kept in pytest's cache. With K3TUI_ONLINE set, as in CI, a failed download is a failure."""
+    cache = pytestconfig.cache.mkdir(name)
+    command = [*K3TUI, "download", name, cache / "model"]
+    env = {**os.environ, "K3TUI_HOME": str(cache / "home")}
+    try:
+        with FileLock.acquire(cache / "lock"):
+            subprocess.run(command, env=env, capture_output=True, check=True, timeout=seconds)
+    except subprocess.SubprocessError as error:
+        said = (error.stderr or b"no answer").decode().strip().splitlines()[-1]
+        give_up = pytest.fail if os.environ.get("K3TUI_ONLINE") else pytest.skip
+        give_up(f"{name} could not be downloaded, perhaps for want of a network: {said}")
+    return cache / "model"
+
+
+@pytest.fixture(scope="session")
+def smollm2(pytestconfig):
+    """The folder of SmolLM2-135M's published weights."""
+    return download_once("smollm2", pytestconfig, 120)
+
+
+@pytest.fixture(scope="session")
+def granite(pytestconfig):
+    """The folder of Granite's published weights. They take 2.7 GB, so mark its tests slow."""
+    return download_once("granite", pytestconfig, 1200)
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from k3tui.errors import ModelError, OutputError, UsageError
 from k3tui.system import is_descriptor_path, sync_descriptor
 
 _MAX_JSON_BYTES = 128 << 20  # K3's index is half that
+_BLOCK_CHARS = 1 << 16  # decoded at once. A tokenizer.json can have millions of lines
 _ABANDONED_SECONDS = 3600  # far longer than any save takes
 
 
@@ -41,21 +42,22 @@ def data_dir() -> Path:
     return _folder("data", platformdirs.user_data_path("k3tui"))
 
 
-def _decode_lines(
-    stream: BinaryIO, source: object, limit: int = sys.maxsize, max_chars: int = sys.maxsize
+def _decode(
+    stream: BinaryIO, source: object, limit: int, max_chars: int, *, by_line: bool
 ) -> Iterator[str]:
-    """The lines of a text in UTF-8, -16 or -32, with any byte-order mark and any line ending."""
+    """A text in UTF-8, -16 or -32, with any byte-order mark and any line ending, in pieces."""
     buffered = io.BufferedReader(stream)  # type: ignore[type-var]
     text = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)))
+    read = text.readline if by_line else text.read
     size = 0
     try:
-        while line := text.readline(min(limit, max_chars)):
-            size += len(line.encode())
+        while piece := read(min(limit, max_chars)):
+            size += len(piece.encode())
             if size >= limit:
                 raise UsageError(f"{source} is over the limit of {limit // 10**6} MB. Shorten it.")
-            if "\0" in line:
+            if "\0" in piece:
                 raise UsageError(f"{source} holds NUL bytes, so it is not text. Save it as UTF-8.")
-            yield line
+            yield piece
     except UnicodeDecodeError as error:
         wrong = error.object[error.start : error.end].hex()
         raise UsageError(
@@ -67,7 +69,7 @@ def _decode_lines(
 
 def decode_text(data: bytes, source: object) -> str:
     """The text in a file's bytes, with its line endings as newlines. Errors name `source`."""
-    return "".join(_decode_lines(io.BytesIO(data), source))
+    return "".join(_decode(io.BytesIO(data), source, sys.maxsize, _BLOCK_CHARS, by_line=False))
 
 
 def read_lines(path: Path, limit: int = sys.maxsize, max_chars: int = sys.maxsize) -> Iterator[str]:
@@ -79,7 +81,7 @@ def read_lines(path: Path, limit: int = sys.maxsize, max_chars: int = sys.maxsiz
     source = "Standard input" if is_stdin else path
     try:
         with nullcontext(sys.stdin.buffer) if is_stdin else path.open("rb") as stream:
-            yield from _decode_lines(stream, source, limit + 1, max_chars)
+            yield from _decode(stream, source, limit + 1, max_chars, by_line=True)
     except OSError as error:
         raise UsageError(f"Cannot read {source}: {error.strerror}. Check the path.") from None
 

@@ -1,7 +1,7 @@
 """The base class of chat formats, and the checks of messages that several of them share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
@@ -80,10 +80,6 @@ class ChatFormat(ABC):
         return self.chat.thinking
 
     # ---- Encoding ----
-
-    def encode(self, messages: Iterable[Message], *, limit: int | None = None) -> list[int]:
-        """The ids of `encode_chat` alone."""
-        return self.encode_chat(list(messages), limit=limit).ids
 
     @abstractmethod
     def encode_chat(self, messages: Sequence[Message], *, limit: int | None = None) -> EncodedChat:

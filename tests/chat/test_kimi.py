@@ -52,7 +52,7 @@ def chat_ids(tokenizer, case):
     chat = Chat(options.get("thinking", True), options.get("thinking_effort", "max"))
     form = chat_format(tokenizer, chat)
     if options.get("add_generation_prompt", True):
-        return form.encode(messages_of(case))
+        return form.encode_chat(messages_of(case)).ids
     return without_generation_prompt(form, messages_of(case))
 
 
@@ -140,7 +140,7 @@ def test_reply_cases(case, small):
 
 
 def test_a_reply_cut_anywhere_is_closed_or_led_to_its_answer(form):
-    opening = form.encode([HI])
+    opening = form.encode_chat([HI]).ids
     whole = without_generation_prompt(
         form, [HI, Message("assistant", "An answer.", "Some thought.")]
     )
@@ -154,7 +154,7 @@ def test_a_reply_cut_anywhere_is_closed_or_led_to_its_answer(form):
             == form.encode_chat([HI, Message("assistant", answer, reasoning), MORE])[:2]
         )
         if not answer:
-            with_prefix = form.encode([HI, Message("assistant", "A", reasoning)])
+            with_prefix = form.encode_chat([HI, Message("assistant", "A", reasoning)]).ids
             assert opening + begun + form.close_reasoning(begun) == with_prefix[:-1]
     assert form.encode_follow_up(whole, len(opening), [], [MORE]).ids == followed.ids
 
@@ -169,15 +169,17 @@ def test_an_assistant_prefix_is_left_open(small, linear):
         form = chat_format(tokenizer, chat)
         ids, reply_start, _ = form.encode_chat([HI, Message("assistant", *prefix)])
         assert tokenizer.decode(ids).endswith(ending)
-        assert ids[:reply_start] == form.encode([HI])
+        assert ids[:reply_start] == form.encode_chat([HI]).ids
         assert parsed(form, ids[reply_start:]) == list(prefix)
     with pytest.raises(UsageError, match="reasoning"):
-        form.encode([HI, Message("assistant", "So", "Hm")])
+        form.encode_chat([HI, Message("assistant", "So", "Hm")])
 
 
 def test_cache_points_follow_the_system_message_and_the_last_one(form):
     messages = [Message("developer", "Be brief."), HI]
-    assert form.encode(messages) == form.encode([Message("system", "Be brief."), HI])
+    assert (
+        form.encode_chat(messages).ids == form.encode_chat([Message("system", "Be brief."), HI]).ids
+    )
     ends = [len(without_generation_prompt(form, messages[:count])) for count in (1, 2)]
     assert form.encode_chat(messages).cache_points == ends
 
@@ -185,8 +187,8 @@ def test_cache_points_follow_the_system_message_and_the_last_one(form):
 def test_markers_in_text_are_control_tokens_when_allowed(small, form):
     messages = [Message("user", "a[EOS]b")]
     end = small.control("[EOS]")
-    assert end not in form.encode(messages)
-    assert end in chat_format(small, Chat(), allow_control=True).encode(messages)
+    assert end not in form.encode_chat(messages).ids
+    assert end in chat_format(small, Chat(), allow_control=True).encode_chat(messages).ids
 
 
 @pytest.mark.parametrize(
@@ -232,7 +234,7 @@ def test_a_tokenizer_saved_again_by_transformers(beside_tiktoken_model, small, f
         shutil.copy(DEMO / "tiktoken.model", tmp_path)
     other = Tokenizer(tmp_path)
     messages = [Message("user", "Once upon a time, 模型's 🙂\n\n")]
-    assert chat_format(other, Chat()).encode(messages) == form.encode(messages)
+    assert chat_format(other, Chat()).encode_chat(messages).ids == form.encode_chat(messages).ids
     assert (other.digest, other.end_ids) == (small.digest, small.end_ids)
 
 

@@ -98,7 +98,7 @@ def test_cache_points_follow_the_tools_and_precede_the_notices(small):
 def test_results_follow_a_reply_that_ends_after_any_call(kind, small):
     form = with_tools(small[kind])
     single = with_tools(small[kind], parallel=False)
-    prompt = form.encode([ASK])
+    prompt = form.encode_chat([ASK]).ids
     whole = without_generation_prompt(form, [ASK, Message("assistant", "So.", tool_calls=CALLS)])
     generated = whole[len(prompt) : -1]
     first = Detokenizer(single.parser(), ())
@@ -109,7 +109,7 @@ def test_results_follow_a_reply_that_ends_after_any_call(kind, small):
         history = [ASK, Message("assistant", "So.", tool_calls=calls)]
         results = [Message("tool", call.name, tool_call_id=call.id) for call in reversed(calls)]
         followed = form.encode_follow_up(prompt + reply, len(prompt), history, results)
-        assert followed.ids == form.encode(history + results)
+        assert followed.ids == form.encode_chat(history + results).ids
     assert parse(with_tools(small[kind], choice="none"), generated).calls == []
 
 
@@ -117,7 +117,7 @@ def test_results_follow_a_reply_that_ends_after_any_call(kind, small):
 def test_a_follow_up_needs_the_same_tools(kind, small):
     forms = [chat_format(small[kind], Chat(False), tool_use=ToolUse(TOOLS[:n])) for n in range(3)]
     for first in forms:
-        ids = first.encode([ASK])
+        ids = first.encode_chat([ASK]).ids
         for other in set(forms) - {first}:
             with pytest.raises(UsageError, match=r"begun with (no|other) tools"):
                 other.encode_follow_up(ids, len(ids), [ASK], [ASK])
@@ -125,6 +125,8 @@ def test_a_follow_up_needs_the_same_tools(kind, small):
 
 def test_kimi_linear_names_a_function_in_its_call_s_id(small):
     rounds = [Message("assistant", "", tool_calls=CALLS), Message("tool", "9", tool_call_id="b")]
-    text = small["linear"].decode(with_tools(small["linear"]).encode([ASK, *rounds, *rounds]))
+    text = small["linear"].decode(
+        with_tools(small["linear"]).encode_chat([ASK, *rounds, *rounds]).ids
+    )
     assert "Return of functions.get_time:1\n9" in text and "of functions.get_time:3\n9" in text
     assert "<|tool_call_begin|>functions.get_weather:2<|" in text

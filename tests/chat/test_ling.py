@@ -36,7 +36,7 @@ def format_of(tokenizer):
 
 
 def parse(form, text):
-    reply = Detokenizer(form.parser(form.encode([ASK])), ())
+    reply = Detokenizer(form.parser(form.encode_chat([ASK]).ids), ())
     deltas = []
     for id_ in by_character(form.tokenizer, text):
         reply.push(id_)
@@ -59,7 +59,7 @@ def test_the_text_of_the_released_template_and_its_ids(case, tokenizer, format_o
     form = format_of(**options)
     messages = parse_messages(case["messages"])
     if add_generation_prompt:
-        ids = form.encode(messages)
+        ids = form.encode_chat(messages).ids
     else:
         ids = without_generation_prompt(form, messages)
     assert tokenizer.decode(ids) == case["text"]
@@ -71,9 +71,9 @@ def test_markers_in_text_stay_text(tokenizer, format_of):
     def markers(text):
         form = format_of([{"type": "function", "function": {"name": text}}])
         called = Message("assistant", text, text, tool_calls=[(text, json.dumps({text: text}), "")])
-        ids = form.encode(
+        ids = form.encode_chat(
             [*(Message(role, text) for role in ("system", "user")), called, Message("tool", text)]
-        )
+        ).ids
         assert tokenizer.decode(ids).count(text) == 9
         return list(filter(tokenizer.is_control, ids))
 
@@ -114,14 +114,14 @@ def test_without_thinking_a_reply_is_all_answer(format_of):
 )
 def test_a_follow_up_keeps_the_ids_that_were_generated(text, reply, tokenizer, format_of):
     form = format_of()
-    prompt = form.encode([ASK])
+    prompt = form.encode_chat([ASK]).ids
     ids = prompt + by_character(tokenizer, text)
     followed = form.encode_follow_up(ids, len(prompt), [ASK, reply], [MORE]).ids
     assert followed[: len(ids)] == ids
-    assert tokenizer.decode(followed) == tokenizer.decode(form.encode([ASK, reply, MORE]))
+    assert tokenizer.decode(followed) == tokenizer.decode(form.encode_chat([ASK, reply, MORE]).ids)
     for changed in (format_of(TOOLS), format_of(thinking=False)):
         again = changed.encode_follow_up(ids, len(prompt), [ASK, reply], [MORE]).ids
-        assert again == changed.encode([ASK, reply, MORE])
+        assert again == changed.encode_chat([ASK, reply, MORE]).ids
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_a_follow_up_keeps_the_ids_that_were_generated(text, reply, tokenizer, f
 def test_an_assistant_prefix_is_left_open(thinking, prefix, ending, tokenizer, format_of):
     form = format_of(thinking=thinking)
     encoded = form.encode_chat([ASK, prefix])
-    assert encoded.ids[: encoded.reply_start] == form.encode([ASK])
+    assert encoded.ids[: encoded.reply_start] == form.encode_chat([ASK]).ids
     assert tokenizer.decode(encoded.ids).endswith(f"<role>ASSISTANT</role>\n{ending}")
 
 
@@ -158,4 +158,4 @@ def test_every_effort_but_none_is_thinking_on(format_of):
 )
 def test_what_has_no_place_is_refused(message, named, format_of):
     with pytest.raises(UsageError, match=named):
-        format_of().encode([message, ASK])
+        format_of().encode_chat([message, ASK])

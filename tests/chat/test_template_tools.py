@@ -55,7 +55,7 @@ def parse(form, ids, stops=()):
 
 
 def test_the_ids_of_transformers(format_of):
-    assert format_of().encode(parse_messages(RECORDED["messages"])) == RECORDED["ids"]
+    assert format_of().encode_chat(parse_messages(RECORDED["messages"])).ids == RECORDED["ids"]
 
 
 def test_markers_in_text_stay_text_in_tools_calls_and_results(format_of):
@@ -64,7 +64,9 @@ def test_markers_in_text_stay_text_in_tools_calls_and_results(format_of):
         escaped = json.dumps({text: text}).replace("<", r"\u003c")
         called = Message("assistant", "", tool_calls=[(text, escaped, text)])
         form = format_of(tools=[tool])
-        ids = form.encode([ASK, called, Message("tool", text, name=text, tool_call_id=text)])
+        ids = form.encode_chat(
+            [ASK, called, Message("tool", text, name=text, tool_call_id=text)]
+        ).ids
         assert form.tokenizer.decode(ids).count(text) == 7
         return list(filter(form.tokenizer.is_control, ids))
 
@@ -109,7 +111,7 @@ def test_arguments_stream_and_the_request_limits_calls(format_of):
 
 def test_a_result_keeps_the_ids_of_the_call_as_they_were_generated(format_of):
     form = format_of()
-    prompt = form.encode([ASK])
+    prompt = form.encode_chat([ASK]).ids
     ids = by_character(form.tokenizer, f"So.\n{CALL}")
     reply, _ = parse(form, ids)
     history = [ASK, Message("assistant", reply.answer, tool_calls=reply.calls)]
@@ -125,6 +127,6 @@ def test_a_template_without_tools_or_with_another_syntax_is_refused(format_of):
     with pytest.raises(UsageError, match="no place for tools"):
         format_of(plain)
     with pytest.raises(UsageError, match="no place for tools"):
-        format_of(plain, tools=()).encode([ASK, Message("tool", "18")])
+        format_of(plain, tools=()).encode_chat([ASK, Message("tool", "18")])
     with pytest.raises(UsageError, match="cannot read"):
         format_of(TAGGED.replace('{"name": "', "<function="))

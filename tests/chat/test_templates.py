@@ -63,7 +63,7 @@ def test_the_ids_of_transformers(name, case):
         for m in case["messages"]
     ]
     form = format_of(name, chat=Chat(case["thinking"]))
-    ids = form.encode(messages)
+    ids = form.encode_chat(messages).ids
     if case["reply"]:
         assert ids == case["ids"]
     else:  # transformers closed the last message, which here is left open as an assistant prefix
@@ -80,11 +80,13 @@ def test_markers_in_text_stay_text_unless_allowed(name):
     def chat(text):
         return [Message(role, text) for role in ("developer", "user", "assistant")]
 
-    ids = form.encode(chat(marker_text))
-    assert controls(form, ids) == controls(form, form.encode(chat("a")))
+    ids = form.encode_chat(chat(marker_text)).ids
+    assert controls(form, ids) == controls(form, form.encode_chat(chat("a")).ids)
     assert form.tokenizer.decode(ids).count(marker_text) == 3
     end = form.tokenizer.named_tokens["eos_token"]
-    counts = [controls(f, f.encode([Message("user", end)])).count(end) for f in (form, allowing)]
+    counts = [
+        controls(f, f.encode_chat([Message("user", end)]).ids).count(end) for f in (form, allowing)
+    ]
     assert counts[1] == counts[0] + 1
 
 
@@ -102,20 +104,20 @@ def test_markers_in_text_stay_text_unless_allowed(name):
 )
 def test_no_filter_makes_a_marker_of_text(body, marker_text):
     form = format_of(template=EACH.replace("BODY", "{{ " + body + " }}"))
-    ids = form.encode([Message("user", marker_text)])
+    ids = form.encode_chat([Message("user", marker_text)]).ids
     assert controls(form, ids) == ["<|turn|>", "<|done|>"]
     assert form.tokenizer.decode(ids).count("<|done|>") == 2
 
 
 def test_a_name_does_not_become_a_marker():
     form = format_of(template="{% for m in messages %}<|{{ m.name }}|>{% endfor %}")
-    ids = form.encode([Message("user", "Hello", name="done")])
+    ids = form.encode_chat([Message("user", "Hello", name="done")]).ids
     assert (form.tokenizer.decode(ids), controls(form, ids)) == ("<|done|>", [])
 
 
 def test_a_template_sees_the_true_text_and_the_date():
     form = format_of(template="{{ messages[0].content | e }} {{ strftime_now('%Y') }}")
-    text = form.tokenizer.decode(form.encode([Message("user", "1 < 2")]))
+    text = form.tokenizer.decode(form.encode_chat([Message("user", "1 < 2")]).ids)
     assert text == f"1 &lt; 2 {datetime.now().year}"
 
 
@@ -155,21 +157,24 @@ def test_a_follow_up_keeps_the_ids_that_were_generated(name, template, reply, an
 )
 def test_a_template_that_rewrites_a_turn_keeps_what_it_can(name, reply, kept):
     form = format_of(name)
-    prompt = form.encode([HI])
+    prompt = form.encode_chat([HI]).ids
     reply = generated(form, reply)
     history = [HI, Message("assistant", *parsed(form.parser(), reply))]
     ids = form.encode_follow_up(prompt + reply, len(prompt), history, [MORE]).ids
-    assert form.tokenizer.decode(ids) == form.tokenizer.decode(form.encode([*history, MORE]))
+    assert form.tokenizer.decode(ids) == form.tokenizer.decode(
+        form.encode_chat([*history, MORE]).ids
+    )
     assert ids[: len(prompt) + len(kept)] == prompt + generated(form, kept)
 
 
 def test_generated_letters_do_not_stand_in_for_a_marker():
     form = format_of()
-    prompt = form.encode([HI])
+    prompt = form.encode_chat([HI]).ids
     history = [HI, Message("assistant", "")]
     ids = prompt + form.tokenizer.encode("<|done|>")
-    assert form.encode_follow_up(ids, len(prompt), history, [MORE]).ids == form.encode(
-        [*history, MORE]
+    assert (
+        form.encode_follow_up(ids, len(prompt), history, [MORE]).ids
+        == form.encode_chat([*history, MORE]).ids
     )
 
 
@@ -211,7 +216,7 @@ def test_cache_points_are_where_other_chats_diverge():
     form = format_of()
     system = Message("system", "Be brief.")
     ids, _, (first, last) = form.encode_chat([system, HI])
-    other = form.encode([system, MORE])
+    other = form.encode_chat([system, MORE]).ids
     assert ids[:first] == other[:first] and ids[first] != other[first]
     assert form.tokenizer.decode(ids[:last]).endswith("Hello<|done|>\n")
     assert form.tokenizer.decode(ids[last:]) == "<|turn|>assistant\n"
@@ -231,7 +236,7 @@ def test_cache_points_are_where_other_chats_diverge():
 )
 def test_what_cannot_be_honoured_is_refused(options, messages, words):
     with pytest.raises(UsageError, match=words):
-        format_of(**options).encode(messages)
+        format_of(**options).encode_chat(messages)
 
 
 EFFORT = "{{ reasoning_effort }}"
@@ -284,4 +289,4 @@ LOOP = "{% for _ in range(99999) %}BODY{% endfor %}"
 )
 def test_a_template_that_fails_or_runs_away(template, words):
     with pytest.raises(ModelError, match=words):
-        format_of(template=template).encode([HI])
+        format_of(template=template).encode_chat([HI])

@@ -71,7 +71,11 @@ def test_a_limit_refuses_exactly_what_is_over_it(folder):
     text = "the goose girl " * 4000
     form = chat_format(tokenizer, Chat())
     messages = [Message("user", text)] * 2
-    for encode, prompt in ((tokenizer.encode, text), (form.encode, messages)):
+
+    def encode_chat(messages, **limit):
+        return form.encode_chat(messages, **limit).ids
+
+    for encode, prompt in ((tokenizer.encode, text), (encode_chat, messages)):
         ids = encode(prompt)
         assert encode(prompt, limit=len(ids)) == ids
         with pytest.raises(UsageError, match=f"over the {len(ids) - 1:,} tokens"):
@@ -84,7 +88,8 @@ text = "a b\\n" * 2_000_000
 forms = [chat_format(Tokenizer(folder), Chat()) for folder in sys.argv[1:]]
 before = peak_rss()
 for form in forms:
-    for encode, prompt in (form.tokenizer.encode, text), (form.encode, [Message("user", text)]):
+    messages = [Message("user", text)]
+    for encode, prompt in (form.tokenizer.encode, text), (form.encode_chat, messages):
         try:
             encode(prompt, limit=8192)
         except K3Error:
@@ -98,7 +103,7 @@ def test_jinja_and_llguidance_are_imported_only_when_needed():
     program = """
 import k3tui.generation.grammar
 for folder in sys.argv[1:]:
-    chat_format(Tokenizer(folder), Chat()).encode([Message("user", "Hi")])
+    chat_format(Tokenizer(folder), Chat()).encode_chat([Message("user", "Hi")])
     print(int("jinja2" in sys.modules), int("llguidance" in sys.modules))
 """
     assert in_a_new_process(program, DEMO, TEXT / "thinking") == [0, 0, 1, 0]

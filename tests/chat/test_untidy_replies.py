@@ -356,7 +356,7 @@ def test_a_follow_up_closes_no_reasoning_after_a_call_or_an_answer(format_of, pa
         form = format_of(kind)
         reply = parse(kind, text)
         history = [ASK, Message("assistant", reply.answer, reply.reasoning, "", reply.calls)]
-        prompt = form.encode([ASK])
+        prompt = form.encode_chat([ASK]).ids
         ids = prompt + by_character(form.tokenizer, text)
         encoded = form.encode_follow_up(ids, len(prompt), history, [ASK])
         return form.tokenizer.decode(encoded.ids[len(prompt) :])

@@ -380,7 +380,7 @@ def forced_reply(caller, name, arguments):
     """The ids of a reply with a call, as the model's format writes it in a chat's history."""
     asked = job_of(caller, schema=None, tools=[STRICT, LOOSE], chat=Chat(False, None)).prompt
     reply = Message("assistant", "", tool_calls=[(name, arguments, "a")])
-    ids = asked.format.encode([*ASKED, reply, Message("tool", "", tool_call_id="a")])
+    ids = asked.format.encode_chat([*ASKED, reply, Message("tool", "", tool_call_id="a")]).ids
     ids = ids[len(asked) :]
     ends = default_stop_ids(caller, None)
     return ids[: next(n for n, id_ in enumerate(ids, 1) if id_ in ends)]

@@ -31,7 +31,7 @@ def laid_out(tokenizer, request):
     model = SimpleNamespace(vision=vision, need_tokenizer=lambda: tokenizer)
     request = build_request(layer_from_json(request))
     form = chat_format(tokenizer, request.chat, encode_image=lambda image: image_ids(model, image))
-    return form.encode(request.prompt)
+    return form.encode_chat(request.prompt).ids
 
 
 def test_the_ids_are_those_of_moonshots_encoder(real_vocabulary):

@@ -66,6 +66,19 @@ static void compare_products(product p) {
     compare(name, combine, &p, p.positions * (p.w.cols + GAP));
 }
 
+/* Rows from some way down a larger matrix, with scales of any float format. */
+static matrix random_fp8(int rows, int cols, uint8_t *codes) {
+    static uint8_t scales[1 + 1024];
+    for (int i = 0; i < rows * cols; i++) codes[i] = (uint8_t)below(256);
+    for (int i = 0; i < rows * cols; i++)
+        if ((codes[i] & 127) == 127) codes[i] = 0;
+    for (int i = 0; i < 1024; i++) scales[1 + i] = (uint8_t)(i % 2 ? 52 + below(8) : below(256));
+    matrix w = matrix_of(K3_FP8, rows, cols, codes, scales + 1);
+    w.vector_format = (k3_format)ONE_OF(K3_BF16, K3_F16, K3_F32);
+    w.first_row = ONE_OF(0, 104, 120, 250);
+    return w;
+}
+
 /* Finite, unaligned, and if packed with some escapes. */
 static matrix random_matrix(k3_format format, int rows, int cols) {
     static uint8_t room[1 + 4 * WEIGHTS], scales[WEIGHTS / GROUP], tile[2 * WEIGHTS];
@@ -77,6 +90,7 @@ static matrix random_matrix(k3_format format, int rows, int cols) {
         values[i] = (uint8_t)((values[i] & 128) | (below(200) ? 58 + below(6) : below(58)));
     }
     for (int i = 0; i < count / GROUP; i++) scales[i] = (uint8_t)(120 + below(8));
+    if (format == K3_FP8) return random_fp8(rows, cols, values);
     const int64_t packed = format == K3_PACKED ? k3_pack(values, count, tile) : 0;
     if (packed) return packed_matrix(rows, cols, tile, packed);
     return matrix_of(format == K3_PACKED ? K3_BF16 : format, rows, cols, values, scales);
@@ -101,17 +115,21 @@ static void compare_every_weight(void) {
     static float picks[INPUTS];
     for (int i = 0; i < 1 << 16; i++) patterns[i] = (uint16_t)i;
     for (int i = 0; i < 256 * GROUP / 2; i++) codes[i] = (uint8_t)(i % 16 * 16 + (i + 5) % 16);
+    static uint8_t fp8[256 * GROUP]; /* a row for each code, since a NaN fills its row */
+    static const float fp8_scales[] = {0.3f, 0x1p-120f};
     for (int i = 0; i < 256; i++) scales[i] = (uint8_t)i;
+    for (int i = 0; i < 256; i++) fp8[i * GROUP + i % GROUP] = (uint8_t)i;
     for (int i = 0; i < GROUP; i++) picks[i * (GROUP + GAP) + i] = 1;
     const matrix all[] = {matrix_of(K3_BF16, (1 << 16) / GROUP, GROUP, patterns, NULL),
                           matrix_of(K3_F16, (1 << 16) / GROUP, GROUP, patterns, NULL),
-                          matrix_of(K3_MXFP4, 256, GROUP, codes, scales)};
-    for (int i = 0; i < 3; i++) compare_products((product){all[i], picks, GROUP});
+                          matrix_of(K3_MXFP4, 256, GROUP, codes, scales),
+                          matrix_of(K3_FP8, 256, GROUP, fp8, fp8_scales)};
+    for (int i = 0; i < 4; i++) compare_products((product){all[i], picks, GROUP});
 }
 
 /* ---- The rest ---- */
 
-enum { LOOP_ROWS = 20 }; /* of n floats each, and then a state of n by n */
+enum { LOOP_ROWS = 21 }; /* of n floats each, and then a state of n by n */
 
 static void loops(const kernel_set *k, const void *details, float *y) {
     const int n = *(const int *)details;
@@ -125,6 +143,7 @@ static void loops(const kernel_set *k, const void *details, float *y) {
     k->situ(y + 3 * n, a, 2, 3, n);
     k->bounded_decay(y + 4 * n, a, 0.3f, -5, n);
     k->softplus_decay(y + 5 * n, a, 0.3f, n);
+    k->clamped_swiglu(y + 20 * n, a, 2.5f, n);
     k->gate(y + 6 * n, a, n);
     k->add_scaled(y + 7 * n, k->dot(a, b, n), a, n);
     k->rms(y + 8 * n, a, b, 1e-5f, n);

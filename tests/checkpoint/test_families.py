@@ -4,7 +4,23 @@ import json
 import shutil
 
 import pytest
-from helpers import DATA, K3, K31, LINEAR, LING, LLAMA, QWEN3, Outcome, copy_model, edit_config
+from helpers import (
+    DATA,
+    GPT_OSS,
+    K3,
+    K31,
+    LINEAR,
+    LING,
+    LLAMA,
+    QWEN3,
+    QWEN3_MOE,
+    QWEN35,
+    QWEN35_FP8,
+    QWEN35_MOE,
+    Outcome,
+    copy_model,
+    edit_config,
+)
 
 from k3tui import Model
 from k3tui.checkpoint.checkpoint import Checkpoint
@@ -42,6 +58,9 @@ def edited(source, folder, **changes):
         (LING, {"rope_theta": ..., "rope_parameters": {"rope_type": "default", "rope_theta": 6e6}}),
         (LING, {"hidden_act": ..., "num_shared_experts": ..., "kda_lower_bound": -5.0}),
         (QWEN3, {"sliding_window": 4096, "layer_types": ...}),
+        (QWEN3_MOE, {"num_experts": ..., "num_local_experts": 16, "intermediate_size": ...}),
+        (QWEN35, {"layer_types": ..., "output_gate_type": "swish"}),
+        (GPT_OSS, {"hidden_act": ..., "swiglu_alpha": 1.702}),
     ],
 )
 def test_another_spelling_is_the_same_model(source, changes, tmp_path):
@@ -62,6 +81,10 @@ def test_kimi_linear_as_the_class_in_transformers_saves_it():
         (LING, "91546531c9d66e3562dc72cd65fb0910"),
         (LLAMA, "d72d0b1ed3d191778272382605c72e9e"),
         (QWEN3, "59f0c398ee878321f8c90f4936452055"),
+        (GPT_OSS, "9335968c4f2f27dfa138e7fee53f78ce"),
+        (QWEN3_MOE, "d55d168fb86d432b981a982f1453bd82"),
+        (QWEN35_MOE, "b6feb695afd576a79b4f721b39238da0"),
+        (QWEN35_FP8, "ef2ee4aab42a4976779a46d3f32eaf4f"),
     ],
 )
 def test_fingerprints_never_change(source, fingerprint):
@@ -75,6 +98,11 @@ def test_fingerprints_never_change(source, fingerprint):
         (LING, "rope_theta", 501),
         (LING, "topk_group", 3),
         (LING, "expert_swiglu_limit_list", None),
+        (GPT_OSS, "sliding_window", 9),
+        (GPT_OSS, "layer_types", ["full_attention", "sliding_attention"] * 2),
+        (GPT_OSS, "swiglu_limit", 7),
+        (QWEN3_MOE, "num_experts_per_tok", 3),
+        (QWEN35, "rope_parameters", {"partial_rotary_factor": 0.5, "rope_theta": 1e7}),
     ],
 )
 def test_the_fingerprint_covers_arithmetic_that_no_shape_shows(source, field, value, tmp_path):
@@ -84,6 +112,10 @@ def test_the_fingerprint_covers_arithmetic_that_no_shape_shows(source, field, va
 
 def test_ling_also_stops_at_the_end_of_a_text(tmp_path):
     assert read_config(edited(LING, tmp_path, eos_token_id=156895)).stop_ids == {156892, 156895}
+
+
+def test_qwen35_also_stops_at_the_end_of_a_turn(tmp_path):
+    assert read_config(edited(QWEN35, tmp_path, eos_token_id=248044)).stop_ids == {248044, 248046}
 
 
 @pytest.mark.parametrize(("given", "ids"), [([254, 174], {254, 174}), (7, {254, 7}), (None, {254})])
@@ -148,6 +180,34 @@ BAD = {
         ("expert_swiglu_limit_list", [-1]),
     ],
     QWEN3: [("use_sliding_window", True), ("layer_types", ["sliding_attention"] * 3)],
+    QWEN3_MOE: [
+        ("mlp_only_layers", [0]),
+        ("decoder_sparse_step", 2),
+        ("norm_topk_prob", False),
+        ("norm_topk_prob", ...),
+        ("attention_bias", True),
+        ("num_experts_per_tok", 17),
+        ("quantization_config", {"quant_method": "fp8"}),
+        ("quantization_config", {"quant_method": "fp8", "weight_block_size": [64, 64]}),
+    ],
+    QWEN35_MOE: [
+        ("attn_output_gate", False),
+        ("output_gate_type", "sigmoid"),
+        ("linear_value_head_dim", 16),
+        ("linear_num_key_heads", 3),
+        ("layer_types", ["sliding_attention"] * 4),
+        ("layer_types", ["full_attention"]),
+        ("mlp_only_layers", [1]),
+        ("shared_expert_intermediate_size", ...),
+    ],
+    GPT_OSS: [
+        ("attention_bias", False),
+        ("tie_word_embeddings", True),
+        ("swiglu_alpha", 1.0),
+        ("layer_types", ["chunked_attention"] * 4),
+        ("layer_types", ["full_attention"]),
+        ("sliding_window", ...),
+    ],
 }
 
 
@@ -175,6 +235,15 @@ def test_an_indexer_that_is_not_supported_is_named(field, value, tmp_path):
     dsa = {key: given for key, given in (DSA | {field: value}).items() if given is not ...}
     with pytest.raises(ModelError, match=field):
         read_config(edited(K31, tmp_path, dsa_config=dsa))
+
+
+@pytest.mark.parametrize(
+    ("changes", "field"),
+    [({"quantization_config": ...}, "quant_method"), ({"rope_scaling": None}, "rope_type")],
+)
+def test_a_gpt_oss_that_was_converted_is_refused(changes, field, tmp_path):
+    with pytest.raises(ModelError, match=field):
+        read_config(edited(GPT_OSS, tmp_path, **changes))
 
 
 def test_the_count_of_picks_is_in_the_fingerprint(tmp_path):

@@ -6,6 +6,7 @@ import time
 
 import pytest
 from helpers import (
+    GPT_OSS,
     K3,
     K31,
     LINEAR,
@@ -13,6 +14,10 @@ from helpers import (
     LLAMA,
     PROMPT,
     QWEN3,
+    QWEN3_MOE,
+    QWEN35,
+    QWEN35_FP8,
+    QWEN35_MOE,
     Outcome,
     cases,
     copy_model,
@@ -26,6 +31,7 @@ from k3tui.engine.presets import PRESETS
 from k3tui.storage.pack import pack
 
 LONG = cases(K3)[2][0]
+OTHERS = [K31, LING, LLAMA, QWEN3, GPT_OSS, QWEN3_MOE, QWEN35, QWEN35_MOE, QWEN35_FP8]
 
 
 @pytest.mark.parametrize("budget", [*PRESETS, Budget(trunk=300_000, cache=500_000)], ids=str)
@@ -47,7 +53,7 @@ def test_chunks(chunk, k3):
     assert run.bits == Outcome(k3, LONG).bits
 
 
-@pytest.mark.parametrize("folder", [K3, K31, LINEAR, LING, LLAMA, QWEN3])
+@pytest.mark.parametrize("folder", [K3, LINEAR, *OTHERS])
 def test_instruction_sets(folder, monkeypatch):
     bits = set()
     for name in kernel_sets():
@@ -58,7 +64,7 @@ def test_instruction_sets(folder, monkeypatch):
     assert len(bits) == 1
 
 
-@pytest.mark.parametrize("folder", [K31, LING, LLAMA, QWEN3])
+@pytest.mark.parametrize("folder", OTHERS)
 @pytest.mark.slow
 def test_other_families_however_they_are_run(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("k3tui.scheduler.speculative.Speculator._cost", lambda *_: 1.0)
@@ -90,11 +96,12 @@ def test_other_families_however_they_are_run(folder, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("threads", [2, 17])
-@pytest.mark.parametrize("folder", [LINEAR, LLAMA, QWEN3])
+@pytest.mark.parametrize("folder", [LINEAR, LLAMA, QWEN3, GPT_OSS])
 def test_attention_shared_out_by_block_and_column(folder, threads, tmp_path):
     """Past 512 positions, a few at a time take another way through attention than many do."""
+    window = {"sliding_window": 520} if folder == GPT_OSS else {}
     folder = copy_model(folder, tmp_path / "model")
-    edit_config(folder, max_position_embeddings=1024)
+    edit_config(folder, max_position_embeddings=1024, **window)
     ids = [n * n % 251 for n in range(541)]
     with Model(folder, threads=1) as model:
         expected = Outcome(model, ids, 0, chunk=len(ids)).bits

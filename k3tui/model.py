@@ -254,9 +254,12 @@ class Model:
             return True
         return False
 
-    def hash_weights(self) -> None:
-        """Hashes the files whose sums are not known, so that `identity` holds on any machine."""
-        self._identity.hash_all(self._report)
+    def hash_weights(self, report: Report | None = None) -> None:
+        """Hashes the files whose sums are not known, so that `identity` holds on any machine.
+
+        Any thread may call it. `report` gets its progress, in place of the Model's own.
+        """
+        self._identity.hash_all(report or self._report)
 
     def compare_identity(self, stored: str | None) -> Sameness:
         """Whether a stored identity is of these weights. Files are hashed if that would tell."""

@@ -20,28 +20,36 @@ class CommonPrefix:
 _Chain = tuple[CommonPrefix, ...]  # shortest first
 
 
-def find_prefixes(slots: Sequence[Slot], above: _Chain = ()) -> Iterator[tuple[Slot, _Chain]]:
-    """Each slot with the prefixes that it shares. Depth first, so that few are held at a time."""
+def find_prefixes(
+    slots: Sequence[Slot], block: int = 1, above: _Chain = ()
+) -> Iterator[tuple[Slot, _Chain]]:
+    """Each slot with the prefixes that it shares. Depth first, so that few are held at a time.
+
+    Prompts that differ share a multiple of `block` ids.
+    """
     known = above[-1].length if above else 0
     branches: dict[tuple[object, ...], list[Slot]] = {}
     for slot in slots:
-        branches.setdefault((_prompt_logprobs(slot), *slot.ids[known : known + 1]), []).append(slot)
+        key = (_prompt_logprobs(slot), *slot.ids[known : known + block])
+        branches.setdefault(key, []).append(slot)
     for branch in branches.values():
         prompts = [slot.ids for slot in branch]
         shared = common_length(min(prompts), max(prompts))  # the two that differ soonest
+        if shared < len(max(prompts)):
+            shared -= shared % block
         saved = (shared - known) * (len(branch) - 1)
         identical = saved > 0 and shared == len(max(prompts))  # as samples of one prompt are
         if len(above) < _MAX_DEPTH and (saved >= _MIN_SAVED or identical):
-            yield from find_prefixes(branch, (*above, CommonPrefix(shared)))
+            yield from find_prefixes(branch, block, (*above, CommonPrefix(shared)))
         else:
             yield from ((slot, above) for slot in branch)
 
 
-def share_prefixes(slots: Sequence[Slot]) -> list[Slot]:
+def share_prefixes(slots: Sequence[Slot], block: int) -> list[Slot]:
     """Gives each slot its `prefix`, and returns them in the order in which they should start."""
     made: dict[CommonPrefix, Slot] = {}
     ordered = []
-    for slot, chain in find_prefixes(slots):
+    for slot, chain in find_prefixes(slots, block):
         parent = None
         for common in chain:
             if common not in made:

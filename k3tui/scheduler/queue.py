@@ -31,7 +31,8 @@ class SlotQueue:
             slot for slot in slots if not slot.prefix and self._states.can_share_prefix(slot)
         )
         others = [slot for slot in slots if slot not in sharing]
-        self.waiting.update(dict.fromkeys(others + share_prefixes(list(sharing))))
+        ordered = share_prefixes(list(sharing), self._states.prefix_block)
+        self.waiting.update(dict.fromkeys(others + ordered))
         self._prefixes.update(
             prefix for slot in slots for prefix in slot.prefixes() if prefix.state
         )

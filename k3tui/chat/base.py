@@ -40,6 +40,7 @@ class ChatFormat(ABC):
     efforts: Sequence[str] = ("low", "high", "max")  # `chat` has the nearest to the one asked for
     default_effort = "max"
     keeps_reasoning = True  # of earlier turns, in a built-in format
+    notice = ""  # for the user, about an option that the model lacks
 
     def __init__(
         self,

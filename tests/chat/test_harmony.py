@@ -121,7 +121,9 @@ def test_odd_schemas_are_declared_as_the_library_declares_them():
     ],
 )
 def test_the_effort_is_the_nearest_of_three(chat, stated, small):
-    assert f"\n\nReasoning: {stated}\n\n" in text_of(small, [ASK], chat)
+    notices = []
+    assert f"\n\nReasoning: {stated}\n\n" in text_of(small, [ASK], chat, on_notice=notices.append)
+    assert bool(notices) != chat.thinking
 
 
 def test_no_text_of_a_request_becomes_a_marker(small):

@@ -51,20 +51,19 @@ def chat_format(
                 "the reasoning of earlier turns, so preserve_thinking cannot be honoured. "
                 "Take it out."
             )
-        return form
-    if not tokenizer.chat_template and not (tool_use.tools and tokenizer.tool_template):
+    elif tokenizer.chat_template or (tool_use.tools and tokenizer.tool_template):
+        from k3tui.chat.formats.template.format import TemplateFormat
+
+        clock = clock or Clock()
+        form = TemplateFormat(tokenizer, chat, allow_control, tool_use, clock, preserve_thinking)
+    else:
         raise ModelError(
             f"{tokenizer.folder} has no chat template, in chat_template.jinja or "
             "tokenizer_config.json. Give a plain prompt, or use a model that was tuned to chat."
         )
-    from k3tui.chat.formats.template.format import TemplateFormat
-
-    template = TemplateFormat(
-        tokenizer, chat, allow_control, tool_use, clock or Clock(), preserve_thinking
-    )
-    if template.notice and on_notice:
-        on_notice(template.notice)
-    return template
+    if form.notice and on_notice:
+        on_notice(form.notice)
+    return form
 
 
 def built_in_format(tokenizer: Tokenizer) -> type[ChatFormat] | None:

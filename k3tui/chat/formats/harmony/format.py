@@ -31,7 +31,7 @@ from k3tui.chat.formats.harmony.markers import (
 from k3tui.chat.formats.harmony.parser import HarmonyParser
 from k3tui.chat.formats.harmony.typescript import comment, declare_functions, tight_json
 from k3tui.chat.grammar import FunctionSchemas, Grammar
-from k3tui.chat.messages import Message
+from k3tui.chat.messages import Chat, Message
 from k3tui.chat.tools import ToolCall
 from k3tui.errors import UsageError
 from k3tui.tokenizer import Tokenizer
@@ -60,16 +60,15 @@ class HarmonyFormat(ChatFormat):
         return (given | ends) - {tokenizer.controls[END]}
 
     def _set_up(self) -> None:
+        if not self.chat.thinking:
+            self.chat = Chat(effort="low")
+            self.notice = "gpt-oss cannot turn thinking off, so it has its lowest effort."
         for name in self.tool_use.names:
             if "{" in name or name.split() != [name]:
                 raise UsageError(
                     f"gpt-oss cannot call {name[:40]!r}, since a function's name ends at a space "
                     "or a brace. Rename it."
                 )
-
-    @property
-    def thinking(self) -> bool:
-        return True
 
     # ---- Replies ----
 
@@ -144,7 +143,7 @@ class HarmonyFormat(ChatFormat):
         identity = _IDENTITY
         if not self.clock.omit_date:
             identity += f"\nCurrent date: {self.clock.strftime_now('%Y-%m-%d')}"
-        effort = (self.chat.effort or self.default_effort) if self.chat.thinking else "low"
+        effort = self.chat.effort or self.default_effort
         channels = _CHANNELS + _CALL_CHANNEL if self.tool_use.tools else _CHANNELS
         text = f"{identity}\n\nReasoning: {effort}\n\n{channels}"
         return self._start("system") + self._body(text)

@@ -89,6 +89,30 @@ def test_a_string_streams_and_only_a_possible_ending_waits(tokenizer):
     assert "".join(delta.arguments for delta in reply.take_deltas()) == '{"port": "La <Rochelle'
 
 
+def test_an_unlisted_argument_has_the_type_that_the_schema_gives_to_others(tokenizer):
+    schema = {"properties": {"a": {}}, "additionalProperties": {"type": "string"}}
+    tools = [{"type": "function", "function": {"name": "set", "parameters": schema}}]
+    values = "".join(f"<parameter={key}>\nTrue\n</parameter>\n" for key in "ab")
+    text = f"<tool_call>\n<function=set>\n{values}</function>\n</tool_call>"
+    reply = parse(format_of(tokenizer, tools), tokenizer.encode(text, allow_control=True))
+    assert json.loads(reply.calls[0].arguments) == {"a": True, "b": "True"}
+
+
+def test_preserve_thinking_keeps_earlier_reasoning_or_is_refused(tmp_path):
+    tokenizer = Tokenizer(write_parrot(tmp_path, ["Hm"], template=TAGS))
+
+    def keeps(preserve):
+        form = chat_format(tokenizer, Chat(), preserve_thinking=preserve)
+        ids = form.encode_chat([ASK, Message("assistant", "At nine.", "Springs."), ASK]).ids
+        return "Springs." in tokenizer.decode(ids)
+
+    assert keeps(True) and not keeps(False) and not keeps(None)
+    tokenizer.chat_template = tokenizer.chat_template.replace("preserve_thinking or ", "")
+    assert not keeps(False)
+    with pytest.raises(UsageError, match="always drops"):
+        keeps(True)
+
+
 @pytest.mark.parametrize(
     ("messages", "words"),
     [

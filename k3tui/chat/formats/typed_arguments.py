@@ -43,7 +43,10 @@ class TypedCallWriter:
         self._arguments.end_call()
 
     def begin_value(self, key: str) -> None:
-        self._types = ValueTypes(_look_up(self._schema, ["properties", key]), self._schema)
+        rules = _look_up(self._schema, ["properties", key])
+        if rules is None:
+            rules = _look_up(self._schema, ["additionalProperties"])
+        self._types = ValueTypes(rules, self._schema)
         if self._types.string_only:
             self._arguments.begin_string(key)
         else:

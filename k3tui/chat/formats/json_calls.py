@@ -73,10 +73,12 @@ class JsonCallBody:
             self._calls.end()
         if self._calls.at_limit:
             return "", ""
-        if self._in_list and text.lstrip().startswith("]"):
-            self._gap = ""
-            self._enter(self._after_list)
-            return "", text.partition("]")[2]
+        if self._in_list:
+            text = text.lstrip("}")  # Granite often closes a call twice
+            if text.lstrip().startswith("]"):
+                self._gap = ""
+                self._enter(self._after_list)
+                return "", text.partition("]")[2]
         gap, brace, rest = text.partition("{")
         self._gap += gap
         if brace:

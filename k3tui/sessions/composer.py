@@ -53,13 +53,21 @@ class Composer:
     def prompt(self, path: Sequence[Turn]) -> Prompt:
         """The stored ids of a path, as a Prompt that continues its last reply."""
         ids, last = self.ids(path), path[-1]
-        cache_points: Sequence[int] = ()
-        if last.parent is None and last.setup.chat:
-            # Other chats with the same setup share the ids before the first message.
-            opening = self._encode([*_system(last.setup), Message("user", "")], last.setup)
-            cache_points = opening.cache_points[:-1]
         reply_start = len(ids) - len(self._reply_ids(last))
+        cache_points = self._cache_points(path, reply_start) if last.setup.chat else []
         return Prompt(ids, reply_start, cache_points=cache_points, images=self.images(path, ids))
+
+    def _cache_points(self, path: Sequence[Turn], reply_start: int) -> list[int]:
+        """Where a later prompt is likely to diverge from the last turn of a chat."""
+        last = path[-1]
+        opening = self._encode([*_system(last.setup), Message("user", "")], last.setup)
+        # Other chats with the same setup share the ids before the first message.
+        points = list(opening.cache_points[:-1]) if last.parent is None else []
+        if not built_in_format(self._model.need_tokenizer()):
+            # A template may render this reply in another way once the next turn follows it.
+            generation_prompt = len(opening) - max(opening.cache_points, default=0)
+            points.append(reply_start - generation_prompt)
+        return points
 
     def images(self, path: Sequence[Turn], ids: Sequence[int]) -> Images:
         """The images of a path that have positions among these ids."""

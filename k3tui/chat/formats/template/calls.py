@@ -102,7 +102,7 @@ class FunctionTagSyntax(CallSyntax):
 class JsonListSyntax(CallSyntax):
     """A list of `{"name": ..., "arguments": ...}` after `<|tool_call|>`, as Granite 3 asks for.
 
-    The published model spells a tag out instead, which counts only at the start of its answer.
+    The published model spells a tag out instead, which counts only at the start of its reply.
     Its template has no place for calls, so earlier ones go into the content.
     """
 
@@ -128,7 +128,10 @@ class JsonListSyntax(CallSyntax):
         return either([calls, _text_without_start(grammar, _spelt_tag(grammar))])
 
     def for_template(self, message: Message, generated: str = "") -> Message:
-        """After `<|tool_call|>` in an earlier turn, the model leaves its next call unmarked."""
+        """The reply with its calls in its content, after a tag that is spelt out.
+
+        If an earlier turn has the `<|tool_call|>` token, the model leaves its next call unmarked.
+        """
         members = [
             (f'"arguments": {call.arguments.strip() or "{}"}', f'"name": {json_text(call.name)}')
             for call in message.tool_calls
@@ -138,7 +141,7 @@ class JsonListSyntax(CallSyntax):
             ", ".join(f"{{{arguments}, {name}}}" for arguments, name in members),
         ]
         spellings = [f"{tag}[{calls}]" for tag in _SPELT_TAGS for calls in lists]
-        spelling = max(spellings, key=generated.__contains__)
+        spelling = next((each for each in spellings if each in generated), spellings[0])
         return replace(message, content=message.text + spelling, tool_calls=())
 
 

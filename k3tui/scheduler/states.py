@@ -36,6 +36,10 @@ class StateManager:
         """A slot that wants something from every position skips none."""
         return None if slot.needs_all_logits or slot.has_hooks else self._cache_of(slot)
 
+    def _starts_over(self, slot: Slot) -> bool:
+        """Whether its prompt changes earlier ids of a State that could not be rewound to them."""
+        return bool(slot.state and slot.prompt.start and not slot.state.begun)
+
     def has_checkpoint(self, slot: Slot) -> bool:
         return bool(self._checkpoints and self._checkpoints.find(slot))
 
@@ -50,8 +54,8 @@ class StateManager:
 
     def reusable(self, slot: Slot, *, search_cache: bool = True) -> float:
         """The positions that a slot would start with, apart from a prefix. It loads no State."""
-        if state := slot.state:
-            return state.header().progress
+        if slot.state and not self._starts_over(slot):
+            return slot.state.header().progress
         path = slot.swap.path if slot.swap else self._checkpoints and self._checkpoints.find(slot)
         if path:
             with suppress(StateError):  # the run will say so, when it comes to this job
@@ -71,6 +75,9 @@ class StateManager:
             if not state:
                 state = from_prefix = self._from_prefix(slot)
             slot.attach(state or self._model.new_state())
+        elif self._starts_over(slot) and (cached := self._from_cache(slot)):
+            slot.state.copy_from(cached)  # the caller holds this State, so it is not replaced
+            slot.attach(slot.state)
         if slot not in self._started:
             self._started.add(slot)
             slot.cached_tokens = min(slot.need_state().computed, len(slot.prompt))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,6 +23,7 @@ class _Metadata(msgspec.Struct, omit_defaults=True):
     chat: Chat | None = None
     history: tuple[Message, ...] = ()  # the messages before that reply, for templates
     job: dict[str, Any] | None = None  # a Request's JSON, and the fields of a _JobRecord
+    date: datetime | None = None  # in the prompt, which follow-ups keep
 
 
 class _JobRecord(msgspec.Struct, omit_defaults=True):
@@ -54,12 +56,14 @@ def history_of(state: State) -> History:
         metadata.history,
         state.image_features.images,
         computed=state.begun,
+        date=metadata.date,
     )
 
 
 def write_metadata(state: State, prompt: Prompt) -> None:
     """Records the chat that a State is now in, in place of all earlier metadata."""
-    metadata = _Metadata(prompt.reply_start, prompt.chat, without_images(prompt.messages))
+    messages = without_images(prompt.messages)
+    metadata = _Metadata(prompt.reply_start, prompt.chat, messages, date=prompt.date)
     state.metadata = msgspec.to_builtins(metadata)
     state.attachments = {}
 
@@ -94,6 +98,7 @@ def saved_job(state: State) -> SavedJob | None:
         record.start,
         images=state.image_features.images,
         messages=metadata.history,
+        date=metadata.date,
     )
     return SavedJob(request, prompt, scores, record.logits_hash, record.seen)
 

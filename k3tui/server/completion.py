@@ -71,7 +71,7 @@ def _encode_within_limits(model: Model, requests: Sequence[Request]) -> list[Pro
     prompts = []
     tokens = 0
     for request in requests:
-        prompts.append(encode(model, request))
+        prompts.append(encode(model, request, omit_date=True))
         tokens += request.n * len(prompts[-1])
         if request.scores_prompt and tokens * (1 + (request.logprobs or 0)) > MAX_SCORES:
             raise UsageError(f"That echo is over the limit of {MAX_SCORES:,} log-probabilities.")

@@ -25,6 +25,9 @@ __all__ = [
     "Token",
 ]
 
+# What the finish reason `schema` means.
+STUCK = "A reply was cut short: its schema left no way on, or was too intricate to follow."
+
 
 @dataclass(frozen=True)
 class Started:
@@ -54,7 +57,7 @@ class Token:
 
 @dataclass(frozen=True)
 class Finished:
-    """A job has ended. `reason` is stop, tool_calls, length, context or interrupted.
+    """A job has ended. `reason` is stop, tool_calls, length, context, schema or interrupted.
 
     `text` and `calls` are what its last tokens had held back.
     """

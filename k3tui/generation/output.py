@@ -14,13 +14,12 @@ from k3tui.chat.parser import Channel, ReplyParser
 from k3tui.chat.tools import CallDelta
 from k3tui.errors import UsageError
 from k3tui.generation.constraint import constraint_of, earlier_constraint
+from k3tui.generation.events import STUCK
 from k3tui.generation.logprobs import Score, Scores, score_of
 from k3tui.model import Floats, Model, check_ids
 from k3tui.request.images import with_placeholders
 from k3tui.request.prompt import Prompt
 from k3tui.request.request import Request
-
-STUCK = "A reply was cut short: its schema left no way on, or was too intricate to follow."
 
 
 class TokenOutput(NamedTuple):
@@ -185,7 +184,7 @@ class OutputProcessor:
         if self._complete:
             self.finish_reason = "tool_calls" if self.text.calls else "stop"
         elif self._stuck:
-            self.finish_reason = "length"
+            self.finish_reason = "schema"
             self._model.notices.append(STUCK)
         elif max_tokens is not None and self.generated >= max_tokens:
             self.finish_reason = "length"

@@ -1,5 +1,6 @@
 """Translates a request in OpenAI's JSON, or a dialect of it, into a layer of request fields."""
 
+import difflib
 import json
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,7 +16,8 @@ from k3tui.validation import checked
 _Fields = Iterator[tuple[str, Any]]
 
 _SYNONYMS = {
-    **dict.fromkeys(["max_tokens", "max_completion_tokens", "max_new_tokens"], "gen"),
+    **dict.fromkeys(["max_tokens", "max_completion_tokens"], "gen"),
+    **dict.fromkeys(["max_new_tokens", "max_output_tokens"], "gen"),
     "conversations": "messages",
     "repeat_penalty": "repetition_penalty",
     "stop_sequences": "stop",
@@ -41,6 +43,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "repeat_last_n": (-1,),
     "penalize_nl": (True,),
     "use_beam_search": (False,),
+    **dict.fromkeys(["temp", "options", "generation_config", "extra_body"], _EMPTY),
     **dict.fromkeys(["samplers", "sampling_params", "logits_processors"], _EMPTY),
     **dict.fromkeys(["custom_logit_processor", "custom_params", "vllm_xargs"], _EMPTY),
     # Constraints
@@ -58,6 +61,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["prompt_embeds", "input_ids", "input_embeds", "mm_processor_kwargs"], _EMPTY),
     **dict.fromkeys(["image_data", "audio_data", "video_data", "media_io_kwargs"], _EMPTY),
     **dict.fromkeys(["lora", "lora_path", "session_params", "web_search_options"], _EMPTY),
+    **dict.fromkeys(["instructions", "system_prompt"], _EMPTY),
     "verbosity": ("medium",),
     # What is returned
     "modalities": (["text"],),
@@ -69,6 +73,9 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["skip_special_tokens", "include_reasoning", "separate_reasoning"], (True,)),
     "parse_tool_calls": (True,),
 }
+_PROMPT_SWITCHES = ("add_generation_prompt", "add_special_tokens", "continue_final_message")
+_MAX_FIELDS = 256
+_MIN_SIMILARITY = 0.86  # of a misspelling to its field: `max_token` has it, and `prompt_id` has not
 _ROUTES = ("/v1/chat/completions", "/v1/completions")
 
 
@@ -88,6 +95,7 @@ class _Reasoning(msgspec.Struct, forbid_unknown_fields=True):
 class _TemplateOptions(msgspec.Struct, forbid_unknown_fields=True):
     enable_thinking: bool | None = None
     thinking: bool | None = None
+    preserve_thinking: bool | None = None
 
 
 def parse_json(text: str) -> Any:
@@ -114,8 +122,10 @@ def layer_from_json(request: dict[str, Any], *, strict: bool = True) -> dict[str
     """The fields of a JSON request, under the names that `build_request` takes. Null is absent.
 
     A field that is known to change other servers' answers is refused. So is an unknown one, if
-    `strict`.
+    `strict` or if it looks like a misspelling.
     """
+    if len(request) > _MAX_FIELDS:
+        raise UsageError(f"A request may have up to {_MAX_FIELDS} fields. Take some out.")
     given = {key: value for key, value in request.items() if value is not None}
     for key, off in _UNSUPPORTED.items():
         if key in given and given.pop(key) not in off:
@@ -141,9 +151,28 @@ def layer_from_json(request: dict[str, Any], *, strict: bool = True) -> dict[str
                         both = f"The fields of {key}"
                     raise UsageError(f"{both} disagree. Give only one of them.")
                 spellings[name] = key
+            elif meant := _misspelt_field(name):
+                raise UsageError(f"There is no field {name[:40]!r}. Did you mean {meant}?")
             elif strict:
                 raise UsageError(f"There is no field {name[:40]!r}. {suggest(name, FIELDS)}")
     return layer
+
+
+def unknown_fields(request: dict[str, Any]) -> list[str]:
+    """The names that `layer_from_json` passes over unless it is `strict`."""
+    known = {*FIELDS, *_SYNONYMS, *_TRANSLATIONS, *_IGNORED, *_UNSUPPORTED, *_PROMPT_SWITCHES}
+    return [name for name, value in request.items() if name not in known and value is not None]
+
+
+def _misspelt_field(name: str) -> str | None:
+    """The field that a name is close to, whatever its case and its separators."""
+    fields = {_letters(field): field for field in (*FIELDS, *_SYNONYMS, *_TRANSLATIONS)}
+    close = difflib.get_close_matches(_letters(name[:40]), fields, 1, _MIN_SIMILARITY)
+    return fields[close[0]] if close else None
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
 
 
 def _unsupported(key: str) -> UsageError:
@@ -218,10 +247,13 @@ def _thinking(value: Any) -> _Fields:
 
 
 def _template_options(value: Any) -> _Fields:
-    hint = Annotated[_TemplateOptions, "an object with nothing but enable_thinking"]
-    for thinks in msgspec.structs.astuple(checked("chat_template_kwargs", value, hint)):
+    wanted = "an object with nothing but enable_thinking or preserve_thinking"
+    options = checked("chat_template_kwargs", value, Annotated[_TemplateOptions, wanted])
+    for thinks in (options.enable_thinking, options.thinking):
         if thinks is not None:
             yield "no_think", not thinks
+    if options.preserve_thinking is not None:
+        yield "preserve_thinking", options.preserve_thinking
 
 
 _TRANSLATIONS: dict[str, Callable[[Any], _Fields]] = {

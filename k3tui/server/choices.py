@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any
 
 from k3tui.chat.tools import CallDelta
-from k3tui.generation.events import Finished, Token
+from k3tui.generation.events import STUCK, Finished, Token
 from k3tui.generation.logprobs import Score
 from k3tui.server.bodies import Json
 from k3tui.server.relay import JobStream, OutputEvent
@@ -34,10 +34,13 @@ class Choice(ABC):
         return self.delta(range(len(self._log)))
 
     def _item(self, events: Sequence[OutputEvent], logprobs: Json | None, **content: Any) -> Json:
-        reason = None
-        if events and isinstance(events[-1], Finished):
-            reason = "length" if events[-1].reason == "context" else events[-1].reason
-        return {"index": self._index, **content, "logprobs": logprobs, "finish_reason": reason}
+        reason = events[-1].reason if events and isinstance(events[-1], Finished) else None
+        item = {"index": self._index, **content, "logprobs": logprobs, "finish_reason": reason}
+        if reason in ("context", "schema"):  # clients accept only OpenAI's reasons
+            item["finish_reason"] = "length"
+        if reason == "schema":
+            item["error"] = {"message": STUCK}
+        return item
 
     def _token_bytes(self, id_: int) -> bytes:
         tokenizer = self._job.model.tokenizer

@@ -19,6 +19,7 @@ from k3tui.errors import K3Error
 from k3tui.model import Model, check_ids
 from k3tui.request.footprint import reserving
 from k3tui.request.images import with_placeholders
+from k3tui.request.openai import unknown_fields
 from k3tui.request.prompt import encode
 from k3tui.scheduler.checkpoints import Checkpoints
 from k3tui.scheduler.worker import Worker
@@ -44,6 +45,7 @@ _Handler = Callable[[Json], Response]
 
 _CHAT_PATH = "/v1/chat/completions"
 _TEXT_PATH = "/v1/completions"
+_MAX_LOGGED_FIELDS = 100
 
 
 class Server:
@@ -65,6 +67,7 @@ class Server:
         self._model = model
         self._name = name
         self._log = log
+        self._logged_fields: set[str] = set()
         self._created = int(time.time())
         self._bodies = BodyReader()
         # One at a time, so that their memory does not add up. A large body may have to wait for a
@@ -120,6 +123,7 @@ class Server:
 
     def _complete(self, path: str, body: Json) -> Response:
         request = parse_completion(body, self._model, chat=path == _CHAT_PATH)
+        self._log_unknown_fields(body)
         return CompletionResponse(
             self._relay,
             make_jobs(self._model, request.requests, self._relay.jobs()),
@@ -127,6 +131,13 @@ class Server:
             partial(self._record, path),
             stream=request.stream,
         )
+
+    def _log_unknown_fields(self, body: Json) -> None:
+        for name in unknown_fields(body):
+            shown = repr(name[:40])
+            if shown not in self._logged_fields and len(self._logged_fields) < _MAX_LOGGED_FIELDS:
+                self._logged_fields.add(shown)
+                self._log(f"Ignoring the unknown field {shown}, now and in later requests.")
 
     def _record(self, path: str, stats: RequestStats) -> None:
         self._metrics.record_request(stats)
@@ -154,7 +165,7 @@ class Server:
 
     def _prompt_ids(self, body: Json, *, chat: bool) -> list[int]:
         (request,) = parse_completion(body, self._model, chat=chat).requests
-        prompt = encode(self._model, request)
+        prompt = encode(self._model, request, omit_date=True)
         return with_placeholders(self._model, prompt.ids, prompt.images)
 
     def _detokenize(self, body: Json) -> Response:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import openai
 import pytest
-from helpers import DEMO
+from helpers import DEMO, wait_until
 from serving import Served
 
 from k3tui import Chat, Job, Message, Sampling, generate
@@ -108,6 +108,16 @@ def test_samples_stops_and_fields_that_change_nothing(served):
     assert (usage.completion_tokens, usage.prompt_tokens_details.cached_tokens) == (6, 0)
 
 
+def test_fields_of_clients_are_ignored_and_logged_once(served):
+    names = """chat_id client_metadata context_management id_slot include keep_alive prediction
+        prompt_cache_retention prompt_id session_id tool_ids usage""".split()  # noqa: SIM905
+    for extra in (names, [*names, "last"]):
+        complete(served, "Once", max_tokens=0, extra_body=dict.fromkeys(extra, "x"))
+    wait_until(lambda: "field 'last'" in served.log)
+    assert {served.log.count(f"unknown field '{name}'") for name in names} == {1}
+    assert "'max_tokens'" not in served.log and "'model'" not in served.log
+
+
 def test_a_follow_up_pays_for_what_is_new(served):
     def ask(*messages, **options):
         answer = chat(served, list(messages), temperature=0.6, seed=1, max_tokens=300, **options)
@@ -174,6 +184,15 @@ def test_a_response_format_holds_after_the_reasoning(served):
     assert choice.message.reasoning_content and choice.finish_reason == "stop"
 
 
+@pytest.mark.slow
+def test_a_schema_that_proves_too_complex_is_named_as_the_reason(served):
+    wide = {"type": "object", "properties": {f"{n:x}": {} for n in range(3000)}}
+    schema = {"type": "object", "properties": {"a": wide}, "required": ["a"]}
+    wanted = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    (choice,) = complete(served, "Once", extra_body=wanted).choices
+    assert choice.finish_reason == "length" and "too intricate" in choice.error["message"]
+
+
 def test_tokens_and_models(served, demo):
     def post(path, **body):
         return served.http.post(path, json=body).json()
@@ -199,6 +218,9 @@ def test_tokens_and_models(served, demo):
         ({"n": 129}, "limit of 128"),
         ({"messages": []}, "Give messages"),
         ({"extra_body": {"mirostat": 2}}, "mirostat is not supported"),
+        ({"extra_body": {"temprature": 0}}, "Did you mean temperature"),
+        ({"extra_body": {"topP": 0.1}}, "Did you mean top_p"),
+        ({"extra_body": {"max_token": 1}}, "Did you mean max_tokens"),
         ({"extra_body": {"prompt": "Once"}}, "Send just one"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "data URL"),
     ],

@@ -47,6 +47,25 @@ def test_a_call_is_printed_and_its_result_follows_the_saved_state(asked, cli, re
     assert texts[0] == texts[1] and followed["cached_tokens"] >= len(first["prompt_ids"])
 
 
+def test_what_k3_was_told_of_one_reply_does_not_steer_the_next(result, tmp_path, monkeypatch):
+    monkeypatch.setattr(Model, "predict_loading", lambda *_: 0)
+
+    def ask(messages, *flags, **fields):
+        request = {"messages": messages, "no_think": True, "gen": 0} | fields
+        (tmp_path / "request").write_text(json.dumps(request))
+        return result(DEMO, "--messages", "request", *flags)
+
+    long = {"role": "user", "content": "Who found the ring? " * 6}
+    steering = {"tool_choice": "none", "response_format": {"type": "json_object"}}
+    first = ask([long], "--save-state", "state", **steering)
+    assert Tokenizer(DEMO).decode(first["full_ids"]).count("The system is invoked") == 2
+    followed = ask([ASK], "--load-state", "state")
+    whole = ask([long, {"role": "assistant", "content": ""}, ASK], "--no-cache")
+    assert followed["full_ids"] == whole["full_ids"]
+    assert followed["logits_hash"] == whole["logits_hash"] and followed["cached_tokens"] > 32
+    assert followed["seed"] == first["seed"]
+
+
 def test_a_resumed_job_repeats_its_call_and_its_id(asked, demo):
     def job():
         return Job(

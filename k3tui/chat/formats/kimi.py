@@ -18,7 +18,7 @@ from k3tui.errors import ModelError, UsageError
 
 
 class KimiFormat(ChatFormat):
-    """A format that only ever appends to a chat's ids, and encodes each string alone."""
+    """A format that keeps the ids of a chat's earlier messages, and encodes each string alone."""
 
     end_token: str  # the control token that ends each message
 
@@ -44,7 +44,8 @@ class KimiFormat(ChatFormat):
         closed = list(ids)
         if ids[-1] not in (self._end, self.tokenizer.control("[EOS]")):
             closed += [*self._close_reply(ids[reply_start:]), self._end]
-        return self._append_turn(closed, [], history, messages, limit)
+        earlier = self._without_reply_instructions(closed)
+        return self._append_turn(earlier, [], history, messages, limit)
 
     def _check_same_tools(self, ids: Sequence[int]) -> None:
         """Refuses a change of tools: they come first, so the whole chat would be computed again."""
@@ -100,6 +101,10 @@ class KimiFormat(ChatFormat):
     def _reply_instructions(self) -> Segments:
         """What the model is told about its next reply alone, after the last message."""
         return []
+
+    def _without_reply_instructions(self, ids: list[int]) -> list[int]:
+        """The ids of whole messages, without what `_reply_instructions` said of earlier replies."""
+        return ids
 
     @abstractmethod
     def _generation_prompt(self, name: str) -> Segments:

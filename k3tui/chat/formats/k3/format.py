@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import msgspec
 
@@ -46,6 +46,7 @@ _CHILDREN = {"tools": "call", "call": "argument"}
 class K3Format(KimiFormat):
     end_token = "<|end_of_msg|>"
     supports_images = True
+    efforts = ("low", "high", "max")
 
     @classmethod
     def matches(cls, tokenizer: Tokenizer) -> bool:
@@ -147,6 +148,18 @@ class K3Format(KimiFormat):
                 text += _SCHEMA_TEXT.format(compact(self.tool_use.schema))
             notices += self._system_notice("response-format", text)
         return notices
+
+    def _without_reply_instructions(self, ids: list[int]) -> list[int]:
+        tags = [
+            self._append([], self._opening_tag("message", role="system", type=type_))
+            for type_ in ("tool-choice", "response-format")
+        ]
+        ends = [position for position, id_ in enumerate(ids, 1) if id_ == self._end]
+        kept = []
+        for start, end in pairwise([0, *ends, len(ids)]):
+            if not any(ids[start : start + len(tag)] == tag for tag in tags):
+                kept += ids[start:end]
+        return kept
 
     def _generation_prompt(self, name: str) -> Segments:
         message_tag = self._opening_tag("message", role="assistant", name=name)

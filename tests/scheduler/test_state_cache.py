@@ -116,6 +116,27 @@ def test_a_dense_model_is_cut_back_and_keeps_one_state_a_branch(home):
             assert len(entries(home)) == kept
 
 
+def test_a_guess_at_another_clients_prompt_learns_nothing_token_by_token(monkeypatch):
+    monkeypatch.setattr(Model, "predict_loading", lambda *_: 0)
+    with Model(DATA / "oracle/llama") as model:
+        cache = StateCache.for_server(model)
+        run(model, IDS, cache, 0)
+        for right in (65, 66, 95):
+            for guess in (IDS[:right], [*IDS[:right], 1]):
+                assert cache.match_prefix(guess).computed == 64
+        wrong = run(model, [*IDS[:70], 1], cache)
+        assert wrong.cached_tokens == 64
+        assert wrong.logits_hash == run(model, [*IDS[:70], 1], None).logits_hash
+        assert run(model, [*IDS, 1], cache).cached_tokens == len(IDS)
+
+
+def test_clients_that_arrive_together_share_whole_blocks_or_whole_prompts(k3):
+    jobs = [Job(k3, [*IDS[:45], last], max_tokens=0) for last in (1, 2, 2)]
+    scheduler = Scheduler(k3, cache=StateCache.for_server(k3, cap=0))
+    scheduler.submit(*jobs)
+    assert positions_in(scheduler.run()) == 32 + 14 + 14
+
+
 def test_one_off_entries_go_first_and_those_of_living_states_never(k3, home):
     def saved(first, folder=None, living=False):
         return run(k3, [first, *IDS], StateCache(k3, 800_000, folder), 0, living)

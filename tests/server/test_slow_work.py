@@ -9,7 +9,7 @@ import httpx2
 import openai
 import pytest
 from helpers import ALWAYS_SAVING, K3, PROMPT, Outcome, wait_until
-from pacing import REPORT_STOPS
+from pacing import LOCKSTEP, REPORT_STOPS
 from serving import Served
 
 from k3tui import Sampling
@@ -27,8 +27,8 @@ HURRIED = {
 @pytest.fixture
 def slow(disk):
     @contextmanager
-    def serve(patches):
-        options = {"env": disk.env, "patches": patches, "prelude": REPORT_STOPS}
+    def serve(patches, prelude=REPORT_STOPS):
+        options = {"env": disk.env, "patches": patches, "prelude": prelude}
         with Served(K3, "--preset", "ultra", **options) as served:
             try:
                 yield served
@@ -104,31 +104,29 @@ def test_a_request_goes_on_after_a_restart(how, slow, disk, expected, home):
 
 
 def test_a_long_wait_is_kept_alive_and_holds_up_no_other_route(slow, disk):
-    body = {"prompt": PROMPT * 200, "max_tokens": 1, "temperature": 0}
+    body = {"prompt": PROMPT * 20, "max_tokens": 1, "temperature": 0}
+    streamed = body | {"stream": True}
+
+    def processed():
+        """From a stream that joins only now, so its first keep-alive is not an old one."""
+        with served.http.stream("POST", "/v1/completions", json=streamed) as joined:
+            line = next(line for line in joined.iter_lines() if "prompt_progress" in line)
+        return json.loads(line.removeprefix("data: "))["prompt_progress"]["processed"]
+
     with (
-        slow(HURRIED) as served,
+        slow(HURRIED, LOCKSTEP) as served,
         served.http.stream("POST", "/v1/completions", json=body) as whole,
-        served.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as stream,
+        served.http.stream("POST", "/v1/completions", json=streamed) as stream,
     ):
         letters = chain.from_iterable(whole.iter_text())
         assert list(islice(letters, 2)) == [" ", " "]
         assert served.http.get("/v1/models").is_success
         refused = served.http.post("/v1/completions", json={"prompt": [[1], [2]]})
         assert refused.status_code == 429
-        lines = (line.removeprefix("data: ") for line in stream.iter_lines() if line)
-        processed = set()
-
-        def note(line):
-            if progress := json.loads(line).get("prompt_progress"):
-                processed.add(progress["processed"])
-            return len(processed)
-
-        disk.allow_until(lambda: note(next(lines)) > 2)
+        disk.allow_until(processed)
+        assert 0 < processed() < 240
         disk.open()
-        *chunks, last = lines
-        for chunk in chunks:
-            note(chunk)
-        assert last == "[DONE]" and max(processed) <= 2400
+        assert stream.read().endswith(b"data: [DONE]\n\n")
         assert json.loads("".join(letters))["choices"][0]["text"]
 
 

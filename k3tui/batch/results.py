@@ -68,8 +68,8 @@ def _comparable(result: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def check_same_request(request: dict[str, Any], result: dict[str, Any], where: str) -> None:
-    """Raises UsageError unless an earlier result answers this `comparable_request`."""
+def _differing_field(request: dict[str, Any], result: dict[str, Any]) -> str | None:
+    """The first field in which a result was not asked as this `comparable_request` is."""
     found = _comparable(result)
     if "logprobs" not in result and "prompt_logprobs" in result:  # as c222531 wrote it
         scores = result["prompt_logprobs"] + result["generated_logprobs"]
@@ -77,26 +77,34 @@ def check_same_request(request: dict[str, Any], result: dict[str, Any], where: s
         found["logprobs"] = next(counts, request.get("logprobs", 0))
     if request["sampling"]["seed"] is None and isinstance(found.get("sampling"), dict):
         found["sampling"] |= {"seed": None}
-    for name in REQUEST_FIELDS:
-        if found.get(name) != request.get(name):
-            raise UsageError(
-                f"{where} has the id {result['id']!r}, but from another "
-                f"{_FIELD_WORDS.get(name, name)}. Use a new --out, or delete that line."
-            )
+    return next((name for name in REQUEST_FIELDS if found.get(name) != request.get(name)), None)
 
 
-def holds_result_of(path: Path, request: dict[str, Any]) -> bool:
-    """Whether the --out of a single run answers this `comparable_request`."""
+def check_same_request(request: dict[str, Any], result: dict[str, Any], where: str) -> None:
+    """Raises UsageError unless an earlier result answers this `comparable_request`."""
+    name = _differing_field(request, result)
+    if name:
+        raise UsageError(
+            f"{where} has the id {result['id']!r}, but from another "
+            f"{_FIELD_WORDS.get(name, name)}. Use a new --out, or delete that line."
+        )
+
+
+def holds_result_of(path: Path, job: Job) -> bool:
+    """Whether the --out of a single run answers the same request as this job."""
     if is_stream(path):
         return False
-    with suppress(OSError, ValueError, UsageError):
-        with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as text:
-            # The scores come after this field, and may be too large for the budget.
-            result = _parse(text[: max(text.find(b', "format_version": '), 0)] + b"}")
-        if isinstance(result, dict):
-            check_same_request(request, {"id": None} | result, str(path))
-            return True
-    return False
+    result = None
+    with (
+        suppress(OSError, ValueError),
+        path.open("rb") as file,
+        mmap(file.fileno(), 0, access=ACCESS_READ) as text,
+    ):
+        # The scores come after this field, and may be too large for the budget.
+        result = _parse(text[: max(text.find(b', "format_version": '), 0)] + b"}")
+    if not isinstance(result, dict):
+        return False
+    return not _differing_field(comparable_request(job.model, job.request, job.prompt), result)
 
 
 def check_same_weights(model: Model, identity: str, where: str) -> None:
@@ -110,8 +118,7 @@ def check_same_weights(model: Model, identity: str, where: str) -> None:
     if sameness is Sameness.UNKNOWN:
         raise UsageError(
             f"{where} may be from other weights: the model's files have changed or been copied "
-            "since, and their checksums were not known. Use a new --out. To prevent this, run "
-            "`k3tui verify --deep` before a batch."
+            "since, before their checksums were known. Use a new --out."
         )
 
 
@@ -168,11 +175,17 @@ def _without_scores(found: dict[str, Any]) -> Any:
     return len(found.get("top", ())) if is_score else found
 
 
-def merge_results(parts: list[Path], target: Path, mode: int | None) -> list[str]:
-    """Joins the results of a batch's shards in one file. Returns where lines were cut short."""
+class Merged(NamedTuple):
+    cut_short: list[str]  # the places of the lines that were left out
+    missing: int  # how many of the batch's jobs have no result
+
+
+def merge_results(parts: list[Path], target: Path, mode: int | None) -> Merged:
+    """Joins the results of a batch's shards in one file."""
     seen: dict[JobName, str] = {}
     models: dict[tuple[str, str | None], str] = {}
     cut_short = []
+    batch_jobs = 0
     with replacing(target, mode=mode) as partial, partial.open("wb") as file:
         for where, line in _numbered_lines(parts):
             result = _parse(line)
@@ -189,11 +202,13 @@ def merge_results(parts: list[Path], target: Path, mode: int | None) -> list[str
                     f"{seen[name]} and {where} both have the id {name}. Leave one out."
                 )
             seen[name] = where
+            if isinstance(result.get("batch_jobs"), int):
+                batch_jobs = max(batch_jobs, result["batch_jobs"])
             identity = result.get("identity")
             models.setdefault((str(result["fingerprint"]), identity and str(identity)), where)
             file.write(f"{line.strip()}\n".encode())
         check_one_model(models)
-    return cut_short
+    return Merged(cut_short, max(batch_jobs - len(seen), 0))
 
 
 def _numbered_lines(paths: list[Path]) -> Iterator[tuple[str, str]]:
@@ -210,14 +225,17 @@ def _numbered_lines(paths: list[Path]) -> Iterator[tuple[str, str]]:
 class ResultWriter:
     """Appends a line for each finished job. `open_results` makes one."""
 
-    def __init__(self, path: Path, file: BinaryIO) -> None:
+    def __init__(self, path: Path, file: BinaryIO, batch_jobs: int | None) -> None:
         self._path = path
         self._file = file
+        self._batch_jobs = batch_jobs
         self._durable = not is_stream(path)
 
     def add(self, job: Job, session: int | None, date: datetime) -> None:
         """`date` is the one that chat templates were given."""
         line = job.name.as_json()
+        if self._batch_jobs:
+            line["batch_jobs"] = self._batch_jobs
         if session:
             line["session"] = session
         if job.prompt.uses_date:
@@ -230,9 +248,12 @@ class ResultWriter:
 
 
 @contextmanager
-def open_results(path: Path) -> Iterator[ResultWriter]:
-    """Opens a file or a stream for results. Only one batch at a time may have a file."""
+def open_results(path: Path, batch_jobs: int | None) -> Iterator[ResultWriter]:
+    """Opens a file or a stream for results. Only one batch at a time may have a file.
+
+    A shard's results record `batch_jobs`, the jobs of all shards, so that `merge` can count them.
+    """
     with appending(path) as file:
         if not is_stream(path) and not lock_descriptor(file.fileno(), shared=False, wait=False):
             raise UsageError(f"Another k3tui is running a batch into {path}. Wait for it.")
-        yield ResultWriter(path, file)
+        yield ResultWriter(path, file, batch_jobs)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from k3tui.batch.deadline import DeadlinePolicy
@@ -14,7 +15,7 @@ from k3tui.batch.dry_run import DryRun
 from k3tui.batch.input import BatchInput, Sample
 from k3tui.batch.partials import PartialAnswers
 from k3tui.batch.results import JobName, ResultWriter, check_same_weights, read_results
-from k3tui.errors import K3Error, OutputError, StateError
+from k3tui.errors import K3Error, OutputError
 from k3tui.evaluation.routing_recorder import RoutingRecorder
 from k3tui.generation.events import Event, Finished, Notice, Resting, Token
 from k3tui.generation.hooks import NO_HOOKS
@@ -159,15 +160,10 @@ class BatchRunner:
             self._checkpoints.remove_prefixes()
 
     def _checkpointed_positions(self) -> int:
-        if not self._checkpoints or not any(self._checkpoints.folder.glob("*.state")):
+        if not self._checkpoints or not self._checkpoints.saved_keys():
             return 0
-        positions = 0
-        for samples in self._batch.pending(self._model):
-            for sample in samples:
-                path = self._checkpoints.folder / self._key(sample)
-                with suppress(StateError):
-                    positions += self._model.read_state_header(path).computed
-        return positions
+        samples = chain.from_iterable(self._batch.pending(self._model))
+        return self._checkpoints.computed_positions(self._model, map(self._key, samples))
 
     # ---- Making jobs ----
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from k3tui.batch.results import is_results_file, merge_results
 from k3tui.commands.shared.console import Console
 from k3tui.commands.shared.outputs import check_outputs
-from k3tui.errors import UsageError
+from k3tui.errors import INTERRUPTED, UsageError
 from k3tui.evaluation.logits_file import MAGIC, merge_logits
 from k3tui.evaluation.report import PerplexityReport, Source, figure_lines, read_part
 from k3tui.evaluation.routing import merge_routing
 from k3tui.files import is_stream, mode_of, replacing, write_file
 from k3tui.json_files import json_line
+from k3tui.units import plural
 
 
 def main(args: Namespace) -> int:
@@ -37,11 +38,18 @@ def main(args: Namespace) -> int:
         with replacing(args.out, mode=mode) as partial:
             routing.save(partial)
     elif any(map(is_results_file, parts)):
-        for where in merge_results(parts, args.out, mode):
+        merged = merge_results(parts, args.out, mode)
+        for where in merged.cut_short:
             console.note(f"{where} was cut short, and is left out. Run its batch to finish it.")
         for path in parts:
             if not starts[path]:
                 console.note(f"{path} is empty. Run its batch to finish it.")
+        if merged.missing:
+            console.note(
+                f"{args.out} lacks {plural(merged.missing, 'result')}, since a part is missing or "
+                "unfinished. Merge again with that part, or run the whole batch with this --out."
+            )
+            return INTERRUPTED
     else:
         report = PerplexityReport.merged({path: read_part(path) for path in parts})
         write_file(args.out, json_line(report.as_json()), mode=mode)

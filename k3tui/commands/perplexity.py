@@ -7,6 +7,7 @@ from typing import Any
 
 from k3tui.commands import info
 from k3tui.commands.shared.console import Console
+from k3tui.commands.shared.hashing import hashing_in_background
 from k3tui.commands.shared.opening import open_model
 from k3tui.commands.shared.outputs import (
     check_outputs,
@@ -21,7 +22,7 @@ from k3tui.errors import INTERRUPTED, UsageError
 from k3tui.evaluation.logits_file import LogitsReader, LogitsShape, LogitsWriter
 from k3tui.evaluation.perplexity import Evaluation, Extras
 from k3tui.evaluation.report import figure_lines, read_finished
-from k3tui.evaluation.routing import Routing, Trace
+from k3tui.evaluation.routing import TRACE, Routing, Trace
 from k3tui.evaluation.shards import Shard
 from k3tui.evaluation.windows import MIN_CONTEXT, Windows
 from k3tui.files import data_dir, mode_of
@@ -60,6 +61,7 @@ def main(args: Namespace) -> int:
             stack.enter_context(extras.logits.claim(evaluation.report, model))
         evaluation.resume(folder)
         stop.patient = True
+        stack.enter_context(hashing_in_background(model))
         _follow(evaluation, console, stop)
         return _conclude(args, evaluation, console, stop)
 
@@ -92,7 +94,7 @@ def _windows(
         with closing(Windows.of_text(model, args.text, context, len(windows))) as own:
             if own.digest != windows.digest:
                 _check_same_text(model, own, windows, args.text, saved.path)
-                console.note(f"Scoring the ids in {saved.path}, which differ from {args.text}'s.")
+                console.warn(f"Scoring the ids in {saved.path}, which differ from {args.text}'s.")
     return windows
 
 
@@ -113,7 +115,7 @@ def _extras(
         against=against,
         logits=LogitsWriter(args.save_logits, shape) if args.save_logits else None,
         routing=Routing.of(model, shard) if args.routing or folder else None,
-        trace=Trace(folder, args.routing) if folder else None,
+        trace=Trace(folder / TRACE, args.routing) if folder else None,
     )
 
 
@@ -135,7 +137,7 @@ def _follow(evaluation: Evaluation, console: Console, stop: Stop) -> None:
     total = len(report.numbers)
     done_before = report.done
     for notice in evaluation.model.take_notices():
-        console.note(notice)
+        console.warn(notice)
     console.note(
         f"{done_before:,} of {plural(total, 'window')} of {evaluation.windows.context:,} tokens "
         f"done already. Estimate: about {format_time(evaluation.predict_seconds())}."
@@ -143,7 +145,7 @@ def _follow(evaluation: Evaluation, console: Console, stop: Stop) -> None:
     with closing(evaluation.run(stop)) as events:
         for event in events:
             if isinstance(event, Notice):
-                console.note(event.text)
+                console.warn(event.text)
             elif isinstance(event, Progress) and console.needs_update:
                 progress = evaluation.progress()
                 parts = [

@@ -6,13 +6,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 from numpy.lib import format as npy
 
-from k3tui.errors import OutputError, UsageError
-from k3tui.files import is_stream, replacing, sync, writing
+from k3tui.errors import UsageError
+from k3tui.files import is_stream, mode_of, partial_paths, replacing, set_mode, sync, writing
 from k3tui.generation.job import Job
+from k3tui.locks import FileLock
 from k3tui.model import Floats
+
+_FLOAT_BYTES = 4
 
 
 def positions_done(job: Job) -> int:
@@ -21,77 +23,96 @@ def positions_done(job: Job) -> int:
 
 
 class LogitsDump:
-    """Give `append` to a job as its logits hook, and run the job inside `open`."""
+    """Give `append` to a job as its logits hook, and run the job inside `open`.
+
+    An earlier dump at `path` stays until `finish`, and meanwhile the rows go into a file beside it.
+    """
 
     _file: BinaryIO
     _width: int
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._rows = 0
-        self._files = ExitStack()
+        self.written = path  # the file that has this job's rows
+        self.rows = 0
 
     @contextmanager
     def open(self, job: Job) -> Iterator[None]:
-        """The file is replaced by `save` or on leaving. A resumed job adds to the rows it left."""
+        """A resumed job adds to the rows that it left. A stream gets them all on leaving."""
         self._width = job.model.config.vocabulary
-        with self._files as stack:
-            partial = stack.enter_context(replacing(self.path))
-            self._file = stack.enter_context(partial.open("wb"))
+        with writing(self.path), ExitStack() as stack:
+            if is_stream(self.path):
+                target = stack.enter_context(replacing(self.path))
+            else:
+                self._choose_file(job)
+                target = self.written
+            lock = FileLock.try_acquire(target)
+            if lock is None:
+                raise UsageError(f"Another k3tui is writing {self.path}. Wait for it.")
+            stack.enter_context(lock)
+            set_mode(target, mode_of(self.path))
+            self._file = stack.enter_context(target.open("r+b"))
             self._write_header()
-            if positions_done(job) > 0 and self.path.exists() and not is_stream(self.path):
-                self._copy_earlier_rows(job)
             yield
-            with self._writing():
-                self._write_header()
+            self._write_header()
 
     def append(self, _position: int, rows: Floats) -> None:
-        with self._writing():
+        with writing(self.path):
             self._file.write(rows.data)
-        self._rows += len(rows)
+        self.rows += len(rows)
 
     def save(self) -> None:
         """Makes the rows so far outlast a kill. Call it before the job's State is saved."""
-        if is_stream(self.path):
-            return
-        with self._writing():
-            self._write_header()
-            self._files.close()
-            sync(self.path)
-            self._file = self._files.enter_context(self.path.open("r+b"))
-            self._file.seek(0, os.SEEK_END)
+        if not is_stream(self.path):
+            with writing(self.path):
+                self._write_header()
+                sync(self.written)
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        if self._file.closed:  # by a `save` that failed
-            raise OutputError(f"Cannot write {self.path}. Make room.")
-        with writing(self.path):
-            yield
+    def finish(self) -> None:
+        """Saves the rows of a job that has finished, in place of any earlier dump."""
+        self.save()
+        if self.written != self.path:
+            with writing(self.path):
+                self.written.replace(self.path.resolve())
+            self.written = self.path
 
     def _write_header(self) -> None:
-        """numpy pads the header, so its length does not depend on the count of rows."""
+        """Also drops what follows the last row. The header is padded, so its length is fixed."""
         self._file.seek(0)
-        header = {"descr": "<f4", "fortran_order": False, "shape": (self._rows, self._width)}
+        header = {"descr": "<f4", "fortran_order": False, "shape": (self.rows, self._width)}
         npy.write_array_header_1_0(self._file, header)
-        self._file.seek(0, os.SEEK_END)
+        self._file.seek(self.rows * self._width * _FLOAT_BYTES, os.SEEK_CUR)
+        self._file.truncate()
 
-    def _copy_earlier_rows(self, job: Job) -> None:
-        with self.path.open("rb") as file:
-            try:
-                npy.read_magic(file)
-                (count, _), _, _ = npy.read_array_header_1_0(file)
-                for position in range(count):
-                    row = np.fromfile(file, np.float32, self._width).reshape(1, self._width)
-                    self.append(position, row)
-                # A follow-up also computes the last token of the turn before it.
-                matches = count > 0 and count - positions_done(job) in (0, 1)
-            except ValueError:
-                matches = False
-        state = job.state
-        if matches and state and state.logits is not None and not state.suspended:
-            matches = bool((row == state.logits).all())
-        if not matches:
-            raise UsageError(
-                f"{self.path} does not hold the rows that this job has computed so far, "
-                "and would be lost. Name a new file for the rest."
-            )
+    def _choose_file(self, job: Job) -> None:
+        beside = next(partial_paths(self.path.resolve()))
+        taken = self.path.exists() and self.path.stat().st_size > 0
+        if positions_done(job) > 0:
+            for path in (beside, self.path):
+                self.rows = _rows_computed(job, path)
+                if self.rows:
+                    self.written = path
+                    return
+            if taken:
+                raise UsageError(
+                    f"{self.path} does not hold the rows that this job has computed so far, "
+                    "and would be lost. Name a new file for the rest."
+                )
+        if taken:
+            self.written = beside
+
+
+def _rows_computed(job: Job, path: Path) -> int:
+    """The count of a file's rows if they are those that a resumed job has computed, or else 0."""
+    try:
+        rows = npy.open_memmap(path, "r")
+    except (FileNotFoundError, ValueError):
+        return 0
+    if rows.shape[1:] != (job.model.config.vocabulary,) or not len(rows):
+        return 0
+    # A follow-up also computes the last token of the turn before it.
+    matches = len(rows) - positions_done(job) in (0, 1)
+    state = job.state
+    if matches and state and state.logits is not None and not state.suspended:
+        matches = bool((rows[-1] == state.logits).all())
+    return len(rows) if matches else 0

@@ -58,6 +58,7 @@ class Evaluation:
 
     _folder: Path
     _scheduler: Scheduler
+    _trace: Trace  # among the unfinished work, so that an earlier trace stays until `finish`
 
     def __init__(self, model: Model, windows: Windows, shard: Shard, extras: Extras) -> None:
         self.model = model
@@ -125,6 +126,7 @@ class Evaluation:
         """Loads what an earlier run left in the folder, or else begins the output files."""
         self._folder = folder
         self._scheduler = Scheduler(self.model, drafts=0, checkpoints=Checkpoints(folder))
+        self._trace = Trace(self.path_of("trace"))
         extras = self.extras
         if not self._load_totals():
             self._remove_files("*")
@@ -132,7 +134,7 @@ class Evaluation:
                 extras.logits.begin(self._own_windows())
         Source(1, self.report).write(self.path_of("totals"), mode=0o600)
         if extras.trace and extras.routing:
-            extras.trace.truncate(extras.routing.uses)
+            self._trace.truncate(extras.routing.uses)
         self._save_totals()
         self._to_prefill = self.report.left * (self.windows.context - 1)
 
@@ -140,7 +142,9 @@ class Evaluation:
         return (self.windows[number] for number in self.report.numbers)
 
     def finish(self) -> None:
-        """Gives the logits file its name, and deletes the files of unfinished work."""
+        """Puts the trace and the logits in their places, and deletes the unfinished work."""
+        if self.extras.trace:
+            self.extras.trace.copy_from(self._trace)
         if self.extras.logits:
             self.extras.logits.finish(self.report)
         self._remove_files("*")
@@ -154,7 +158,7 @@ class Evaluation:
     def _save_totals(self) -> None:
         routing = self.extras.routing
         if self.extras.trace:
-            self.extras.trace.sync()
+            self._trace.sync()
         self.save("totals", self.report.totals, routing.arrays if routing else {})
 
     def _load_totals(self) -> bool:
@@ -178,13 +182,23 @@ class Evaluation:
             earlier.counts = arrays["counts"]
             earlier.weights = arrays["weights"]
             earlier.positions = done * (self.windows.context - 1)
-        if not intact or (extras.trace and earlier and not extras.trace.begins_with(earlier)):
+        if not intact or (earlier and not self._has_trace_of(earlier)):
             notice = "Starting afresh, since an unfinished output is gone or was overwritten."
             self.model.notices.append(notice)
             return False
         self.report.totals = totals
         if extras.routing and earlier:
             extras.routing.add(earlier)
+        return True
+
+    def _has_trace_of(self, earlier: Routing) -> bool:
+        """Whether the trace, if one is wanted, goes as far as the routing of an earlier run."""
+        output = self.extras.trace
+        if not output or self._trace.begins_with(earlier):
+            return True
+        if not output.begins_with(earlier):  # 4e25f54 wrote an unfinished trace there
+            return False
+        self._trace.copy_from(output)
         return True
 
     def _remove_files(self, pattern: str) -> None:
@@ -236,7 +250,7 @@ class Evaluation:
         if self.extras.routing:
             self.extras.routing.count(window.routes)
         if self.extras.trace:
-            self.extras.trace.append(window.routes)
+            self._trace.append(window.routes)
 
 
 class _Window:

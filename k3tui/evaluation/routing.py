@@ -1,6 +1,7 @@
 """How often each expert is chosen, with what weight, and in what order."""
 
 import os
+import shutil
 from pathlib import Path
 from typing import Self
 
@@ -12,7 +13,7 @@ from k3tui.checkpoint.headers import DamagedError
 from k3tui.errors import UsageError
 from k3tui.evaluation.parts import check_complete, check_one_model
 from k3tui.evaluation.shards import Shard
-from k3tui.files import mode_of, sync, writing
+from k3tui.files import mode_of, replacing, sync, writing
 from k3tui.model import Floats, Model
 
 VERSION = 2
@@ -159,9 +160,9 @@ def _uses(routes: Floats) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 class Trace:
     """Each use of an expert: by position, then by layer, with the router's first choice first."""
 
-    def __init__(self, folder: Path, routing_file: Path | None) -> None:
+    def __init__(self, path: Path, routing_file: Path | None = None) -> None:
         """A new trace takes the mode of the `routing_file`, if that exists."""
-        self.path = folder / TRACE
+        self.path = path
         self._mode = mode_of(routing_file) or 0o666
 
     @property
@@ -192,6 +193,14 @@ class Trace:
     def append(self, routes: Floats) -> None:
         with writing(self.path), self.path.open("ab") as file:
             file.write(np.rec.fromarrays(_uses(routes)[:2], _USE).tobytes())
+
+    def copy_from(self, other: "Trace") -> None:
+        """Replaces the file at once with another's uses."""
+        with writing(self.path):
+            self.path.parent.mkdir(exist_ok=True)
+            self.path.touch(self._mode)
+        with replacing(self.path) as partial:
+            shutil.copyfile(other.path, partial)
 
     def sync(self) -> None:
         with writing(self.path):

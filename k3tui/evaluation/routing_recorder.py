@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from k3tui.errors import OutputError, UsageError
-from k3tui.evaluation.routing import Routing, Trace, is_finished_routing, uses_per_position
+from k3tui.evaluation.routing import TRACE, Routing, Trace, is_finished_routing, uses_per_position
 from k3tui.evaluation.shards import Shard
 from k3tui.generation.hooks import Hooks
 from k3tui.generation.job import Job
@@ -41,7 +41,7 @@ class RoutingRecorder:
     def __init__(
         self, model: Model, path: Path | None, trace_folder: Path | None, shard: Shard
     ) -> None:
-        self.trace = Trace(trace_folder, path) if trace_folder else None
+        self.trace = Trace(trace_folder / TRACE, path) if trace_folder else None
         self._model = model
         self._path = path
         self._shard = shard

@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from k3tui.errors import StateError
 from k3tui.generation.job import Job
 from k3tui.generation.slot import Slot
-from k3tui.model import State
+from k3tui.model import Model, OtherWeightsError, State
 from k3tui.scheduler.state_cache import StateCache
 
 
@@ -41,6 +43,17 @@ class Checkpoints:
         """The names of the files that are there."""
         return [path.name for path in self.folder.glob("*.state")]
 
+    def computed_positions(self, model: Model, keys: Iterable[str]) -> int:
+        """How many positions the jobs with these keys would start with, in all."""
+        positions = 0
+        for key in keys:
+            with suppress(StateError):
+                try:
+                    positions += model.read_state_header(self.folder / key).computed
+                except OtherWeightsError:  # loading hashes the weights, if that would settle it
+                    positions += model.load_state(self.folder / key, recompute=False).computed
+        return positions
+
     def assign_key(self, job: Job, key: str) -> None:
         """Gives a job another key, before it is submitted."""
         job.slot.key = key
@@ -51,7 +64,7 @@ class Checkpoints:
             path.unlink(missing_ok=True)
 
     def keep(self, job: Job) -> None:
-        """At a job's Finished event: saves it, if its result could not be made safe."""
+        """At a job's Finished event: saves it, if its result is not safe yet."""
         self.save(job.slot)
 
     def remove_prefixes(self) -> None:

@@ -4,14 +4,16 @@ import errno
 import json
 import os
 import shutil
+import time
 from datetime import datetime
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import DEMO, LINEAR, LLAMA, copy_model
+from helpers import DEMO, LINEAR, LLAMA, copy_model, wait_until
 from safetensors.numpy import load_file
 
-from k3tui import Scheduler, Sweep
+from k3tui import Model, Scheduler, Sweep
 from k3tui.checkpoint import identity
 from k3tui.checkpoint.headers import read_header
 from k3tui.sessions.store import SessionStore
@@ -104,6 +106,13 @@ def fine_tune(source, target):
     return folder
 
 
+def test_quiet_hides_no_notice(cli, tmp_path):
+    folder = copy_model(LLAMA, tmp_path / "model")
+    (folder / "adapter_config.json").write_text("{}")
+    err = cli("run", folder, "--ids", 1, "--gen", 1, "--quiet").err
+    assert "is not applied" in err and "Estimate" not in err and "peak RSS" not in err
+
+
 # ---- Routing ----
 
 
@@ -140,6 +149,39 @@ def test_a_killed_run_has_the_logits_of_a_whole_one(cli, kills):
         os.chdir(copy)
         assert cli("run", LINEAR, "--load-state", "state", *flags).status == 0
         assert Path("all.npy").read_bytes() == whole
+
+
+def test_a_stopped_run_keeps_an_earlier_dump_until_it_has_finished(cli, stopped):
+    run = ("run", LINEAR, "--spec", 0, "--dump-all-logits")
+    cli(*run, "whole.npy", "--ids", 2, "--gen", 4, "--ignore-eos")
+    cli(*run, "all.npy", "--ids", 1)
+    Path("all.npy").chmod(0o600)
+    earlier = Path("all.npy").read_bytes()
+    ended = stopped(2, *run, "all.npy", "--ids", 2, "--gen", 4, "--ignore-eos", "--save-state", "s")
+    assert Path("all.npy").read_bytes() == earlier and "all.partial.npy" in ended.err
+    assert len(np.load("all.partial.npy")) == 2 and mode("all.partial.npy") == 0o600
+    assert cli(*run, "all.npy", "--load-state", "s").status == 0
+    assert Path("all.npy").read_bytes() == Path("whole.npy").read_bytes()
+    assert mode("all.npy") == 0o600 and not Path("all.partial.npy").exists()
+
+
+def test_the_same_command_resumes_every_sample(cli, stopped):
+    run = ("run", LINEAR, "--ids", "1,2", "--n", 3, "--temperature", 1, "--seed", 1, "--gen", 6)
+    run += ("--spec", 0, "--ignore-eos", "--no-cache", "--out", "out", *ROUTED)
+
+    def outcome(ended):
+        samples = lines_of("out")[0]["samples"]
+        return ended.out, [(s["full_ids"], s["logits_hash"]) for s in samples], routing()
+
+    cli(*run)
+    run += ("--stop-id", lines_of("out")[0]["samples"][1]["generated_ids"][1])
+    whole = outcome(cli(*run))
+    stopped(3, *run, "--save-state", "saved")
+    reasons = [sample["finish_reason"] for sample in lines_of("out.partial")[0]["samples"]]
+    assert reasons == ["interrupted", "stop", "interrupted"]
+    assert outcome(cli(*run, "--save-state", "saved")) == whole
+    assert sum(sweep["tokens"] for sweep in lines_of("out")[0]["sweeps"]) == 2 * 3
+    assert not Path("saved").exists()
 
 
 def test_logits_that_cannot_be_saved_at_a_checkpoint_end_the_run(cli, monkeypatch):
@@ -201,6 +243,18 @@ def test_two_runs_never_share_a_file_of_logits(cli, stopped, perplexity, tmp_pat
     assert cli(*saving, DEMO, "blue").status == 0
     cli(*perplexity, DEMO, "blue", "--save-logits", "alone")
     assert Path("logits").read_bytes() == Path("alone").read_bytes()
+
+
+def test_a_trace_stays_until_another_perplexity_run_has_finished(cli, stopped, perplexity):
+    trace = Path("expert_trace.bin")
+    cli(*perplexity, DEMO, "red", "--dump-cache-trace")
+    red = trace.read_bytes()
+    cli(*perplexity, DEMO, "blue", "--dump-cache-trace")
+    blue = trace.read_bytes()
+    stopped(1, *perplexity, DEMO, "red", "--dump-cache-trace")
+    assert trace.read_bytes() == blue != red
+    assert "1 of 2 windows" in cli(*perplexity, DEMO, "red", "--dump-cache-trace").err
+    assert trace.read_bytes() == red
 
 
 def test_two_runs_never_share_a_trace(cli, stopped, perplexity):
@@ -311,6 +365,16 @@ def test_results_merge_however_an_editor_saved_them(cli):
     assert cli("merge", 1, "--out", "all").status == 2 and Path("all").read_text() == second
 
 
+def test_merge_tells_that_a_batch_lacks_a_part(cli):
+    write_jobs({"ids": [1], "gen": 1}, {"ids": [2], "gen": 1, "n": 2})
+    batch = ("run", LINEAR, "--batch", "jobs", "--out")
+    cli(*batch, "first", "--shard", "1/2")
+    ended = cli("merge", "first", "--out", "all")
+    assert ended.status == 5 and "all lacks 2 results" in ended.err
+    assert "1 of 3 jobs done already" in cli(*batch, "all").err
+    assert cli("merge", "all", "--out", "again") == (0, "", "")
+
+
 # ---- Batches ----
 
 
@@ -323,6 +387,47 @@ def test_a_fine_tunes_results_are_not_done_already(cli, tmp_path):
     assert ended.status == 2 and "from another model" in ended.err
     cli("run", tuned, *batch, "second", "--shard", "2/2")
     assert "different models" in cli("merge", "first", "second", "--out", "all").err
+
+
+@pytest.mark.parametrize("command", ["run", "perplexity"])
+def test_work_on_a_large_model_goes_on_after_a_chmod(
+    command, cli, stopped, perplexity, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(identity, "TINY_BYTES", 0)
+    monkeypatch.setattr(identity, "SMALL_BYTES", 0)
+    folder = copy_model(DEMO, tmp_path / "model")
+    write_jobs({"ids": [1], "gen": 1}, {"ids": [2], "gen": 4})
+    if command == "run":
+        work = ("run", folder, "--batch", "jobs", "--spec", 0, "--ignore-eos", "--out", "out")
+        resumed = "1 job and 3 tokens"
+    else:
+        work = (*perplexity, folder, "blue", "--out", "out")
+        resumed = "1 of 2 windows"
+
+    def slow_sweep(model, *arguments, sweep=Model.sweep):
+        wait_until(lambda: model.identity().count("-") == 2)  # it has every shard's sum
+        return sweep(model, *arguments)
+
+    monkeypatch.setattr(Model, "sweep", slow_sweep)
+    assert "Hashing" not in stopped(1, *work).err
+    for shard in folder.glob("*.safetensors"):
+        shard.chmod(0o400)
+    ended = cli(*work)
+    assert ended.status == 0 and resumed in ended.err
+
+
+def test_a_short_batch_does_not_wait_for_the_weights_to_be_hashed(cli, monkeypatch):
+    monkeypatch.setattr(identity, "TINY_BYTES", 0)
+    monkeypatch.setattr(identity, "SMALL_BYTES", 0)
+
+    def endless_file(*_, **__):
+        while True:
+            time.sleep(0.01)
+            yield b"0"
+
+    monkeypatch.setattr(identity, "read_blocks", endless_file)
+    write_jobs({"ids": [1], "gen": 1})
+    assert cli("run", LINEAR, "--batch", "jobs").status == 0
 
 
 def test_a_batch_keeps_its_first_date(cli, stopped, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from argparse import Namespace
 from k3tui.commands import info
 from k3tui.commands.run import batch, single
 from k3tui.commands.run.inputs import has_unread_input, input_paths, layer_from_flags
+from k3tui.commands.run.samples import has_several_samples
 from k3tui.commands.shared.console import Console
 from k3tui.commands.shared.opening import budget_of, open_model
 from k3tui.commands.shared.outputs import check_outputs
@@ -24,9 +25,10 @@ def main(args: Namespace) -> int:
             return 0
         layer = layer_from_flags(args)
         check_sweep_limits(args.chunk, args.spec)
-        check_outputs(args, input_paths(args))
+        several_states = bool(args.batch) or has_several_samples(layer)
+        check_outputs(args, input_paths(args), several_states=several_states)
         if has_unread_input(args):
-            console.note("Standard input is not read. To make it the prompt, use --prompt-file -.")
+            console.warn("Standard input is not read. To make it the prompt, use --prompt-file -.")
         if args.until and stop.limit and not args.dry_run:
             left = stop.limit.seconds_left
             console.note(f"Running until {format_moment(left)}, {format_time(left)} from now.")

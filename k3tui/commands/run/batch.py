@@ -16,6 +16,7 @@ from k3tui.commands.run.inputs import read_attachments
 from k3tui.commands.run.recording import recording, routing_recorder, write_routing
 from k3tui.commands.shared.caching import ReadOnlyStateCache, state_cap
 from k3tui.commands.shared.console import Console
+from k3tui.commands.shared.hashing import hashing_in_background
 from k3tui.commands.shared.opening import open_model
 from k3tui.commands.shared.outputs import flag_of, holding_folder, protect_model, states_beside
 from k3tui.commands.shared.stopping import Stop
@@ -49,6 +50,10 @@ def run(args: Namespace, defaults: Layer, console: Console, stop: Stop) -> int:
             folder = _folder_in_data(args, model, console, stack)
         first_date = FirstDate(out, folder)
         _check_lines(args, model, batch, first_date, console)
+        batch_jobs = None
+        if args.shard:
+            batch_jobs = len(batch)
+            batch.keep_shard(args.shard)
         if args.shard and args.shard.among > 1 and not args.dry_run:
             model.hash_weights()  # `merge` compares parts from other machines
         cap = state_cap(args, console)
@@ -73,7 +78,7 @@ def run(args: Namespace, defaults: Layer, console: Console, stop: Stop) -> int:
                 print(runner.estimate(show_estimating, check_room=True))
             return 0
 
-        results = stack.enter_context(open_results(args.out or Path("-")))
+        results = stack.enter_context(open_results(args.out or Path("-"), batch_jobs))
         if folder and not in_data_folder:
             # A folder that the user names may be shared, so one that exists keeps its mode.
             mode = None if args.save_state and folder.exists() else mode_of(out)
@@ -85,7 +90,7 @@ def run(args: Namespace, defaults: Layer, console: Console, stop: Stop) -> int:
             importer = stack.enter_context(closing(BatchImporter(args.session, cap))).add
         runner.skip_done(repair=True)
         if stop.limit and runner.partials is None:
-            console.note("Unless --out names a file, the answers that are cut short are not shown.")
+            console.warn("Unless --out names a file, the answers that are cut short are not shown.")
         console.note(_heading(args, model, runner))
         if routing:
             stack.enter_context(_routed(args, routing, runner, console))
@@ -94,6 +99,7 @@ def run(args: Namespace, defaults: Layer, console: Console, stop: Stop) -> int:
             stop.patient = True
             if batch.uses_date:
                 first_date.save(batch.date)
+            stack.enter_context(hashing_in_background(model))
             _follow(runner, results, importer, console, stop)
         if not runner.jobs_left:
             runner.remove_prefixes()
@@ -112,7 +118,7 @@ def _folder_in_data(
     try:
         stack.enter_context(holding_folder(folder, None))
     except K3Error as error:
-        console.note(f"Unfinished jobs will not be saved. {error.problem}")
+        console.warn(f"Unfinished jobs will not be saved. {error.problem}")
         return None
     return folder
 
@@ -146,8 +152,6 @@ def _check_lines(
     if date:
         batch.date = date
         check()
-    if args.shard:
-        batch.keep_shard(args.shard)
 
 
 def _show(console: Console, task: str, fraction: float) -> None:
@@ -176,7 +180,7 @@ def _follow(
     with closing(runner.run(results, stop, importer)) as events:
         for event in events:
             if isinstance(event, Notice):
-                console.note(event.text)
+                console.warn(event.text)
             elif console.needs_update:
                 progress = runner.progress()
                 console.show(f"{reasons.total():,} of {jobs} · {progress}", progress.fraction)

@@ -7,18 +7,21 @@ from argparse import Namespace
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 from typing import Any
 
 from k3tui.batch.dry_run import DryRun
-from k3tui.batch.results import comparable_request, holds_result_of
+from k3tui.batch.results import holds_result_of
 from k3tui.commands import info
 from k3tui.commands.run.recording import recording, routing_recorder, write_routing
+from k3tui.commands.run.samples import SavedSamples, has_several_samples
 from k3tui.commands.shared.caching import state_cap
 from k3tui.commands.shared.console import Console
+from k3tui.commands.shared.hashing import hashing_in_background
 from k3tui.commands.shared.opening import open_model
 from k3tui.commands.shared.outputs import flag_of, protect_model
-from k3tui.commands.shared.results import save_json
+from k3tui.commands.shared.results import report_place, save_json
 from k3tui.commands.shared.stopping import CLOSED_PIPE, Stop
 from k3tui.errors import INTERRUPTED, K3Error, OutputError, UsageError
 from k3tui.evaluation.logits_dump import LogitsDump, positions_done
@@ -49,7 +52,7 @@ from k3tui.system import peak_rss
 from k3tui.text import printable
 from k3tui.units import format_size, format_time, plural
 
-_FOR_ONE_SAMPLE = ("load_state", "save_state", "dump_all_logits", "session")
+_FOR_ONE_SAMPLE = ("load_state", "dump_all_logits", "session")
 
 
 def run(args: Namespace, layer: Layer, console: Console, stop: Stop, start: float) -> int:
@@ -58,7 +61,7 @@ def run(args: Namespace, layer: Layer, console: Console, stop: Stop, start: floa
     if args.shard:
         raise UsageError("--shard splits a batch. Add --batch, or leave it out.")
     for name in _FOR_ONE_SAMPLE:
-        if getattr(args, name) is not None and build_request(layer).n > 1:
+        if getattr(args, name) is not None and has_several_samples(layer):
             raise UsageError(f"{flag_of(name)} is for one sample. Leave out --n, or use a batch.")
     with open_model(args, console) as model:
         protect_model(args, model)
@@ -67,11 +70,11 @@ def run(args: Namespace, layer: Layer, console: Console, stop: Stop, start: floa
 
 
 def _make_jobs(
-    args: Namespace, model: Model, layer: Layer, hooks: Callable[[int], Hooks]
+    args: Namespace, model: Model, layer: Layer, hooks: Callable[[int], Hooks], now: datetime | None
 ) -> list[Job]:
     """A job for each sample, or the one job that goes on from --load-state.
 
-    `hooks` gives those of the sample with an index.
+    `hooks` gives those of the sample with an index. `now` is the date for a chat template.
     """
     options: dict[str, Any] = {"hooks": hooks(0), "key": args.save_state and args.save_state.name}
     if args.session is not None:
@@ -89,7 +92,7 @@ def _make_jobs(
             job = Job.from_request(model, request, state=state, **options)
         return [job]
     request = build_request(layer, model=model)
-    prompt = encode(model, request)
+    prompt = encode(model, request, now=now)
     with reserving_jobs(model, request, prompt):
         first, *others = request.samples()
         jobs = [Job.from_request(model, first, prompt, keep_state=not others, **options)]
@@ -117,13 +120,20 @@ class _SingleRun:
         self._console = console
         self._stop = stop
         self._start = start
+        self._started = False
         self._sweeps: list[Sweep] = []
         self._failures: list[K3Error] = []
 
         self._dump = LogitsDump(args.dump_all_logits) if args.dump_all_logits else None
         self._routing = routing_recorder(args, model)
-        self._jobs = _make_jobs(args, model, layer, self._hooks)
+        self._samples = None
+        if args.save_state and has_several_samples(layer):
+            self._samples = SavedSamples(args.save_state)
+        now = self._samples.date if self._samples else None
+        self._jobs = _make_jobs(args, model, layer, self._hooks, now)
         self._job = self._jobs[0]
+        if self._samples:
+            self._samples.adopt(self._jobs)
         if args.dump_logits and self._job.generated:
             raise UsageError("The saved job is past its prompt. Leave out --dump-logits.")
         if args.session is not None:
@@ -131,8 +141,6 @@ class _SingleRun:
 
             check_storable(self._job.request, self._job.prompt)
         self._state_cap = state_cap(args, console)
-        request = comparable_request(model, self._job.request, self._job.prompt)
-        self._is_rerun = bool(args.out) and holds_result_of(args.out, request)
 
     def _hooks(self, sample: int) -> Hooks:
         hooks = self._routing.hooks(str(sample), sample) if self._routing else NO_HOOKS
@@ -164,22 +172,25 @@ class _SingleRun:
         self._stop.patient = True
         with ExitStack() as stack:
             self._open_outputs(stack)
+            if args.save_state:
+                stack.enter_context(hashing_in_background(self._model))
             scheduler, events = self._submit(stack)
             self._attempt(partial(self._follow, scheduler, events))
             self._print_rest()
             # These come first, since no later run goes on with a job that is saved finished.
             if self._dump:
-                self._attempt(self._dump.save)
+                self._attempt(self._write_dump)
             if self._routing:
                 self._attempt(self._write_routing)
-            if args.save_state and job.state:
+            if args.save_state and not self._samples and job.state:
                 self._attempt(partial(job.save, args.save_state))
             if args.out:
                 self._attempt(self._write_result)
-            if self._routing and self._finished and not self._failures:
-                self._routing.discard()
+            for saved in (self._routing, self._samples):
+                if saved and self._succeeded:
+                    saved.discard()
         for failure in self._failures[1:]:
-            self._console.note(failure)
+            self._console.warn(failure)
         if self._failures:
             raise self._failures[0]
         self._summarise()
@@ -189,31 +200,40 @@ class _SingleRun:
     def _finished(self) -> bool:
         return not any(sample.unfinished for sample in self._jobs)
 
+    @property
+    def _succeeded(self) -> bool:
+        return self._finished and not self._failures
+
     # ---- Starting ----
 
     def _open_outputs(self, stack: ExitStack) -> None:
-        resumed = positions_done(self._job) > 0
+        if self._samples:
+            stack.enter_context(self._samples.holding(self._args.out))
         if self._routing:
             self._begin_routing(self._routing, stack)
         if self._dump:
-            path = self._dump.path
-            if resumed and not path.exists():
-                self._console.note(f"{path} gets only the rows that are computed from now on.")
             stack.enter_context(self._dump.open(self._job))
+            if positions_done(self._job) > 0 and not self._dump.rows:
+                path = self._dump.path
+                self._console.warn(f"{path} gets only the rows that are computed from now on.")
 
     def _begin_routing(self, routing: RoutingRecorder, stack: ExitStack) -> None:
         args, job = self._args, self._job
         resumable = bool(args.save_state or args.load_state)
         stack.enter_context(recording(args, routing, resumable=resumable))
-        done = positions_done(job)
+        done = self._samples.positions_done() if self._samples else positions_done(job)
         if done > 0 and job.prompt.start:
             done += 1  # a follow-up also computes the last token of the turn before it
         if routing.begin(digest(job.prompt.ids, job.prompt.start), done) < positions_done(job):
-            self._console.note("The routing lacks positions that were computed without it.")
+            self._console.warn("The routing lacks positions that were computed without it.")
 
     def _new_scheduler(self, cache: StateCache | None) -> Scheduler:
         args = self._args
-        checkpoints = Checkpoints(args.save_state.parent, resume=False) if args.save_state else None
+        checkpoints = None
+        if self._samples:
+            checkpoints = self._samples.checkpoints
+        elif args.save_state:
+            checkpoints = Checkpoints(args.save_state.parent, resume=False)
         return Scheduler(
             self._model, chunk=args.chunk, drafts=args.spec, cache=cache, checkpoints=checkpoints
         )
@@ -260,14 +280,20 @@ class _SingleRun:
     def _follow(self, scheduler: Scheduler, events: Generator[Event, None, None]) -> None:
         with closing(events):
             for event in events:
-                if self._routing and isinstance(event, Finished) and not event.job.unfinished:
-                    self._routing.finish(str(self._jobs.index(event.job)), event.job)
+                if isinstance(event, Finished) and not event.job.unfinished:
+                    self._keep(event.job)
                 if getattr(event, "job", self._job) is self._job:
                     self._report(scheduler, event)
                 if self._console.needs_update and not isinstance(event, Finished):
                     shown = next((job for job in self._jobs if job.unfinished), self._job)
                     progress = scheduler.progress(shown)
                     self._console.show(progress, progress.fraction)
+
+    def _keep(self, finished: Job) -> None:
+        if self._routing:
+            self._routing.finish(str(self._jobs.index(finished)), finished)
+        if self._samples and not self._finished:
+            self._attempt(partial(self._samples.checkpoints.keep, finished))
 
     def _report(self, scheduler: Scheduler, event: Event) -> None:
         job = self._job
@@ -279,9 +305,11 @@ class _SingleRun:
             case Sweep():
                 self._sweeps.append(event)
             case Notice():
-                self._console.note(event.text)
-            case Started() if len(self._jobs) == 1:
-                self._announce(scheduler)
+                self._console.warn(event.text)
+            case Started() if not self._started:  # it comes again after a preemption
+                self._started = True
+                if len(self._jobs) == 1:
+                    self._announce(scheduler)
                 self._print_text(job)
             case Prompted() if self._args.dump_logits:
                 assert job.state and job.state.logits is not None
@@ -328,17 +356,24 @@ class _SingleRun:
         except K3Error as error:
             self._failures.append(error)
 
+    def _write_dump(self) -> None:
+        assert self._dump
+        if self._succeeded:
+            self._dump.finish()
+        else:
+            self._dump.save()
+        report_place(self._dump.path, self._dump.written, self._console)
+
     def _write_routing(self) -> None:
         assert self._routing
-        finished = self._finished and not self._failures
-        write_routing(self._args, self._routing, self._console, finished=finished)
+        write_routing(self._args, self._routing, self._console, finished=self._succeeded)
 
     def _write_result(self) -> None:
         seconds = time.monotonic() - self._start
         result = job_result(self._job) | run_result(self._model, self._sweeps, seconds)
         if len(self._jobs) > 1:
             result["samples"] = map(job_result, self._jobs)
-        overwrite = self._finished or not self._is_rerun
+        overwrite = self._finished or not holds_result_of(self._args.out, self._job)
         save_json(self._args.out, result, self._console, overwrite=overwrite)
 
     def _summarise(self) -> None:
@@ -354,7 +389,9 @@ class _SingleRun:
             line += f" The prompt's perplexity is {job.perplexity:.4g}."
         if not self._finished:
             line += f" Stopped by {self._stop.reason}."
-            if self._args.save_state:
+            if self._samples:
+                line += " Run the same command to go on."
+            elif self._args.save_state:
                 line += f" --load-state {self._args.save_state} finishes the job."
         elif job.finish_reason == "context":
             line += f" Reached the context limit of {plural(self._model.config.context, 'token')}."

@@ -24,5 +24,5 @@ def state_cap(args: Namespace, console: Console) -> int:
     try:
         return 0 if args.no_cache else load_settings().state_cap_bytes
     except K3Error as error:
-        console.note(f"Using the default state_cap. {error}")
+        console.warn(f"Using the default state_cap. {error}")
         return Settings().state_cap_bytes

@@ -80,9 +80,14 @@ class Console:
             stream.flush()
 
     def note(self, text: object) -> None:
+        """Prints an estimate, a summary or the like, unless it is quiet."""
         if not self._quiet:
-            self.clear()
-            self._to_stderr(f"{printable(text)}\n")
+            self.warn(text)
+
+    def warn(self, text: object) -> None:
+        """Prints a notice even if it is quiet, since the result may not be what was meant."""
+        self.clear()
+        self._to_stderr(f"{printable(text)}\n")
 
     @property
     def needs_update(self) -> bool:

@@ -44,5 +44,5 @@ def model_options(args: Namespace) -> dict[str, Any]:
 def open_model(args: Namespace, console: Console, **changes: Any) -> Model:
     model = Model(args.model, report=console.report, **model_options(args) | changes)
     for notice in model.take_notices():
-        console.note(notice)
+        console.warn(notice)
     return model

@@ -52,8 +52,13 @@ def _outputs(args: Namespace) -> Iterator[tuple[str, Path]]:
         yield "--dump-cache-trace", folder / TRACE if folder.is_dir() else folder
 
 
-def check_outputs(args: Namespace, inputs: Iterable[tuple[str, Path]]) -> None:
-    """Refuses an output that cannot be written, or that would replace an input or another."""
+def check_outputs(
+    args: Namespace, inputs: Iterable[tuple[str, Path]], *, several_states: bool = False
+) -> None:
+    """Refuses an output that cannot be written, or that would replace an input or another.
+
+    With `several_states`, --save-state names a folder.
+    """
     named = {path.resolve(): flag for flag, path in inputs}
     named[(data_dir() / "sessions.db").resolve()] = "your sessions"
     named[(config_dir() / "config.toml").resolve()] = "your settings"
@@ -66,7 +71,7 @@ def check_outputs(args: Namespace, inputs: Iterable[tuple[str, Path]]) -> None:
             raise UsageError(f"{flag} writes its rows out of order, so it needs a file. Name one.")
         if flag in _READ_BACK and str(path) == "-":
             raise UsageError(f"{flag} needs a file, not standard output. Name one.")
-        if not (flag == "--save-state" and args.batch):
+        if not (flag == "--save-state" and several_states):
             check_writable(path)
 
 

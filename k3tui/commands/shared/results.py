@@ -20,18 +20,19 @@ def save_json(path: Path, result: dict[str, Any], console: Console, *, overwrite
     def write(target: Path) -> None:
         write_file(target, json_line(result))
 
-    _report(path, write_result(path, write, _is_finished_json, finished=overwrite), console)
+    report_place(path, write_result(path, write, _is_finished_json, finished=overwrite), console)
 
 
 def save_routing(path: Path, routing: Routing, console: Console) -> None:
     """For --routing."""
     written = write_result(path, routing.save, is_finished_routing, finished=routing.finished)
-    _report(path, written, console)
+    report_place(path, written, console)
 
 
-def _report(path: Path, written: Path, console: Console) -> None:
+def report_place(path: Path, written: Path, console: Console) -> None:
+    """Says so if an unfinished result for `path` was `written` to another file."""
     if written != path:
-        console.note(f"{path} keeps its finished result. The unfinished one is in {written}.")
+        console.warn(f"{path} keeps its earlier result. The unfinished one is in {written}.")
 
 
 def _is_finished_json(path: Path) -> bool | None:

@@ -1,5 +1,6 @@
 """Writes the shards of generated checkpoints: the widened demo, and random test models."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -38,16 +39,20 @@ class Noise:
         self.random = np.random.default_rng(seed)
         self._pool = self.random.standard_normal(size + 1, np.float32)
 
-    def bf16(self, shape: tuple[int, ...], spread: float) -> NDArray[np.uint16]:
-        start = self.random.integers(len(self._pool))
-        window = np.roll(self._pool, start)[: np.prod(shape)]
-        return np.resize(to_bf16(window * spread), shape)
-
     @cached_property
     def _fp8_pool(self) -> NDArray[np.int8]:
         return to_fp8(self._pool * FP8_SPREAD)
 
+    def _window(self, pool: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+        """As many of a pool's values as a shape has, or all of them, from a random start."""
+        count = math.prod(shape)
+        start = len(pool) - self.random.integers(len(pool))
+        end = pool[start:][:count]
+        return np.concatenate([end, pool[:start][: count - len(end)]])
+
+    def bf16(self, shape: tuple[int, ...], spread: float) -> NDArray[np.uint16]:
+        return np.resize(to_bf16(self._window(self._pool, shape) * spread), shape)
+
     def fp8(self, shape: tuple[int, ...]) -> NDArray[np.int8]:
         """Codes whose values have a spread of about FP8_SPREAD."""
-        start = self.random.integers(len(self._pool))
-        return np.resize(np.roll(self._fp8_pool, start), shape)
+        return np.resize(self._window(self._fp8_pool, shape), shape)

@@ -31,9 +31,7 @@ def main(args: Namespace) -> int:
         if layers:
             status = print_selftest(str(_download(args, layers, vision=False)), layers)
             if status:
-                console.note(
-                    "The rest was not fetched. To fetch it anyway, run this again: say no."
-                )
+                console.note("The rest was not fetched. To skip the check, rerun and answer no.")
                 return status
         folder = _download(args, args.layers, args.vision)
     except KeyboardInterrupt:

@@ -37,6 +37,8 @@ MAX_BITS_PER_BYTE = 1.8
 BUDGET_PROMPT = (1, 2, 3, 4, 5, 6, 7, 8)  # run at both budgets, for the speed and the hash
 BUDGET_TOKENS = 6
 
+_SHARDS_ALONE = {"pack": False, "mirrors": False}  # which fit only one number of layers
+
 
 class CheckStatus(Enum):
     """How one check came out."""
@@ -131,7 +133,8 @@ def run_selftest(
         depths = _depths(folder, config, recognition, layers)
         test.layers = depths[-1]
         for depth in depths:
-            with Model(folder, layers=depth, report=report, **options) as model:
+            chosen = options if depth == test.layers else options | _SHARDS_ALONE
+            with Model(folder, layers=depth, report=report, **chosen) as model:
                 _test_model(test, model, recognition, replace(reporter, progress=report))
         test.finished = True
     return test

@@ -28,7 +28,10 @@ def format_report(test: SelfTest) -> str:
         for number, source in enumerate(sources, 1)
     ]
     facts = [f"{name:12} {value}" for name, value in _facts(test)]
-    paragraphs = (facts, checks, footnotes, [_VERDICTS[test.verdict]])
+    verdict = [_VERDICTS[test.verdict]]
+    if test.verdict is Verdict.PASSED and test.layers < test.config.layers:
+        verdict.append(f"Only the first {plural(test.layers, 'layer')} have been tested.")
+    paragraphs = (facts, checks, footnotes, verdict)
     return "\n\n".join("\n".join(lines) for lines in paragraphs if any(lines))
 
 

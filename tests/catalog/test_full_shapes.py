@@ -55,6 +55,7 @@ def token_bytes(checkpoint):
     return Projection(checkpoint, Rates(GB, 0, GB, GB), packed=False).cost_model.token_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FIGURES)
 def test_projected_bytes_are_the_published_ones(name):
     on_disk, a_token = FIGURES[name]

@@ -187,20 +187,25 @@ def test_a_stop_keeps_what_was_found(key):
     assert fractions == sorted(fractions) and fractions[-1] == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_k3_is_tested_on_three_shards_and_then_whole(k3_hub, cli):
     assert "download kimi-k3 --layers 2" in cli("selftest", "kimi-k3").err
     assert "k3tui selftest kimi-k3 --layers 2" in cli("download", "kimi-k3", "--layers", 2).out
     status, out, _ = cli("selftest", "kimi-k3")
     assert status == 0 and "2 of 13 layers" in out and marks(out) == [*["ok"] * 3, "skipped", "ok"]
+    assert "Only the first 2 layers" in out
 
     status, out, err = cli("download", "kimi-k3")  # with no terminal
     assert status == 0 and "(24 GB)" in err and "k3tui selftest kimi-k3  " in out
     assert len(shards_fetched(k3_hub)) == 14
-    status, out, _ = cli("selftest", "kimi-k3")
+    assert cli("pack", "kimi-k3").status == 0
+    status, out, err = cli("selftest", "kimi-k3")
     assert status == 0 and "13 of 13 layers" in out and marks(out) == ["ok"] * 8
+    assert "packed" in out and "instead of the pack" not in err
     assert "24 GB" not in cli("download", "kimi-k3").err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("typed", "checked"), [("\n", True), ("no\n", False)])
 def test_download_offers_the_check_first(typed, checked, k3_hub, answering, cli):
     answering(typed)

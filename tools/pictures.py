@@ -1,4 +1,7 @@
-"""Records the dial being turned, on a real terminal and in real time, for the docs."""
+"""Records the dial being turned, on a real terminal and in real time, for the docs.
+
+The model is Granite, so run `k3tui download granite` first.
+"""
 
 import os
 import tempfile
@@ -9,6 +12,7 @@ from contextlib import closing
 import pyte
 from PIL.Image import Image
 
+from k3tui.catalog.find import download_folder, find_folder
 from k3tui.config import remember
 from tools.frames import cells, draw, save_gif
 from tools.runs import ROOT
@@ -17,8 +21,10 @@ from tools.terminal import Terminal
 DOCS = ROOT / "docs"
 _ROWS, _FRAME_SECONDS = 36, 0.15
 _F2, _RIGHT = "\x1bOQ", "\x1b[C"
-_TURN = [*[(_RIGHT, 0.1)] * 10, ("", 2.2)]
-_SCRIPT = [("Once upon a time", 0.8), ("\r", 4), (_F2, 1.5), *_TURN * 3]  # keys, then seconds
+_MODEL = "granite"
+_PROMPT = "Tell me a long story about a lighthouse."
+_TURN = [*[(_RIGHT, 0.1)] * 10, ("", 3)]
+_SCRIPT = [(_PROMPT, 0.8), ("\r", 7), (_F2, 2), *_TURN * 3]  # keys, then seconds
 
 
 def record(terminal: Terminal) -> Iterator[tuple[float, int]]:
@@ -45,9 +51,13 @@ def frames(received: bytes, moments: list[tuple[float, int]]) -> Iterator[tuple[
 
 
 def main() -> None:
+    folder = find_folder(_MODEL).absolute()
     with tempfile.TemporaryDirectory() as os.environ["K3TUI_HOME"]:
-        remember({"seed": 1, "max_tokens": 1000, "preset": "ultra"})
-        with closing(Terminal(env={"COLORTERM": "truecolor"}, rows=_ROWS)) as terminal:
+        download_folder(_MODEL).parent.mkdir(parents=True)
+        download_folder(_MODEL).symlink_to(folder)
+        remember({"seed": 1, "max_tokens": 1000, "preset": "450MB"})
+        terminal = Terminal(_MODEL, "--chat", env={"COLORTERM": "truecolor"}, rows=_ROWS)
+        with closing(terminal):
             terminal.wait_for("In use", 90)
             moments = list(record(terminal))
     drawn = list(frames(terminal.received, moments))

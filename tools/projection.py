@@ -1,4 +1,4 @@
-"""Prints the projections in docs/performance.md: for the real K3, and decode for every model."""
+"""Prints the projections in README.md and the docs: for the real K3, and decode for each model."""
 
 from collections.abc import Callable
 
@@ -16,6 +16,15 @@ MEMORY = 50  # GB a second
 DISK = 7
 PROCESSOR = 1000
 LAPTOP_DISK = 3.5
+SHORTLIST = (  # the models in README.md
+    "granite",
+    "gpt-oss-20b",
+    "qwen3-coder-30b-fp8",
+    "qwen3.6-35b-fp8",
+    "gpt-oss-120b",
+    "qwen3.5-122b-fp8",
+    "kimi-k3",
+)
 K3 = ReleaseCheckpoint("kimi-k3")
 
 
@@ -57,6 +66,17 @@ def by_processor(processor: float, tokens: int, times: int = 1) -> Callable[[flo
     return lambda budget: format_time(times * projection.prefill_seconds(budget, tokens))
 
 
+def shortlist() -> None:
+    print("| Name | Download | In 8 GB | In 16 GB | In 32 GB |")
+    print("|---" * 5 + "|")
+    for name in SHORTLIST:
+        projection = Projection(ReleaseCheckpoint(name), rates(DISK), packed=True)
+        times = (projection.predict_token(budget * GB).seconds for budget in (8, 16, 32))
+        speeds = (f"{1 / seconds:.2g}" for seconds in times)
+        print(f"| `{name}` | {format_size(RELEASES[name].size)} | {' | '.join(speeds)} |")
+    print()
+
+
 def every_model() -> None:
     print("| Name | On disk | A token reads | Min memory | In 6 GB | In 28 GB |")
     print("|---" * 6 + "|")
@@ -71,6 +91,8 @@ def every_model() -> None:
 def main() -> None:
     print(f"Unless a table varies it: a pack, a disk of {DISK} GB/s, memory of {MEMORY} GB/s,")
     print(f"and {PROCESSOR:,} GFLOP/s.\n")
+    print("Tokens a second\n")
+    shortlist()
     table(
         "Seconds a token: raw / packed / packed and speculative, in chat",
         {f"{disk} GB/s": by_disk(disk) for disk in DISKS},

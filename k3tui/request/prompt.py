@@ -122,12 +122,13 @@ def format_of(model: Model, request: Request, chat: Chat | None) -> ChatFormat |
 
 def resolve_chat(model: Model | None, chat: Chat | None) -> Chat:
     """A chat's thinking options, with the model's defaults for whatever is not stated."""
-    tokenizer = model.tokenizer if model else None
-    if not tokenizer:
+    if not model or not model.tokenizer:
         return (chat or Chat()).with_default_effort(ChatFormat.default_effort)
-    if not chat:
-        chat = Chat() if thinks_by_default(tokenizer) else Chat(False, None)
-    return chat.with_default_effort(default_effort(tokenizer))
+    # Other families think whatever their template's default is, as their saved work expects.
+    template_decides = model.config.family.startswith("Qwen3.5")
+    if not chat and template_decides and not thinks_by_default(model.tokenizer):
+        return Chat(False, None)
+    return (chat or Chat()).with_default_effort(default_effort(model.tokenizer))
 
 
 def default_stop_ids(model: Model, chat: Chat | None) -> frozenset[int]:

@@ -2,11 +2,9 @@
 
 import io
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from typing import Any, NamedTuple, Self
-
-import msgspec
 
 from k3tui.chat.messages import Chat
 from k3tui.chat.parser import Channel
@@ -36,10 +34,9 @@ class Setup:
         return Chat(False, None) if self.thinking == "off" else Chat(True, self.thinking)
 
     def as_json(self) -> dict[str, Any]:
-        stored: dict[str, Any] = msgspec.to_builtins(self)
-        if not self.date:
-            del stored["date"]
-        return stored
+        stored = asdict(self)
+        date = stored.pop("date")
+        return stored | {"date": date.isoformat()} if date else stored
 
     @classmethod
     def from_chat(cls, chat: Chat | None, system: str) -> Self:

@@ -1,10 +1,10 @@
 """Every usual name of a reasoning effort is taken, as the nearest that the model has."""
 
 import pytest
-from helpers import DEMO
+from helpers import DEMO, QWEN35
 from parrot import write_parrot
 
-from k3tui import Chat, Job, Message, Model
+from k3tui import Chat, Job, Model
 from k3tui.config import Settings
 from k3tui.errors import UsageError
 from k3tui.request.layers import build_request
@@ -37,19 +37,21 @@ def test_none_is_thinking_off_in_every_front_end(result):
     assert found["chat"] == {"thinking": False, "effort": None}
 
 
-def test_a_template_that_does_not_think_by_default_thinks_only_when_asked(tmp_path):
+def test_a_small_qwen35_thinks_only_when_asked(tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text(
         "{{ messages[0].content }}<think>{% if not enable_thinking %}</think>{% endif %}"
     )
-    with Model(write_parrot("model", ["Hm"], template=template)) as model:
+    llama = write_parrot("model", ["Hm"], template=template)
+    with Model(llama) as model:
+        assert resolve_thinking("default", model) == "max"
+    with Model(QWEN35, tokenizer=llama) as model:
 
         def thinks(**fields):
             layer = layer_from_json({"prompt": "Hi", "chat": True, **fields})
             return build_request(layer, model=model).chat.thinking
 
         assert not thinks() and thinks(enable_thinking=True) and thinks(reasoning_effort="low")
-        assert model.tokenizer.decode(Job(model, [Message("user", "Hi")]).ids).endswith("</think>")
         assert resolve_thinking("default", model) == "off"
 
 

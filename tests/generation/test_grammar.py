@@ -279,9 +279,11 @@ LINEAR = (
 )
 
 
-@pytest.fixture(
-    scope="module", params=["k3", "linear", "ling", "harmony", "hermes", "json", *PARROTS]
-)
+CALLERS = ["k3", "linear", "ling", "harmony", "hermes", "json"]
+SLOW_CALLERS = [pytest.param(name, marks=pytest.mark.slow) for name in PARROTS]
+
+
+@pytest.fixture(scope="module", params=[*CALLERS, *SLOW_CALLERS])
 def caller(request, tmp_path_factory):
     """A model for each syntax of call. Its weights are random, so only the grammar makes one."""
     source = DEMO if request.param in ("k3", "linear") else DATA / "text/thinking"

@@ -37,7 +37,8 @@ class ChatFormat(ABC):
     """
 
     supports_images = False
-    efforts: Sequence[str] = ("low", "high", "max")  # `chat` has the nearest to the one asked for
+    # `chat` has the nearest of these to the effort that was asked for. One alone means "on".
+    efforts: Sequence[str] = ("max",)
     default_effort = "max"
     keeps_reasoning = True  # of earlier turns, in a built-in format
     notice = ""  # for the user, about an option that the model lacks

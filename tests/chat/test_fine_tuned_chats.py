@@ -2,6 +2,7 @@
 
 import json
 from datetime import datetime
+from functools import partial
 
 import pytest
 from parrot import PARROT, parrot
@@ -215,17 +216,21 @@ def test_a_prompt_takes_a_moment_and_says_whether_it_used_it(template, date):
         assert prompt.uses_date == bool(date)
 
 
-def test_a_session_and_a_state_go_on_after_midnight(result, monkeypatch):
+def clock_at(present, now=None, **options):
+    return Clock(now or present, **options)
+
+
+def test_a_session_and_a_state_keep_their_date_after_midnight(result, monkeypatch):
     folder = with_template("strips", DATED)
     with Model(folder) as model:
         conversation = Conversation(SessionStore().create(model.name), model, GB)
         for moment, text, state in ((EVENING, "Hi", "save"), (MORNING, "Sure?", "load")):
-            monkeypatch.setattr(Clock, "strftime_now", staticmethod(moment.strftime))
+            monkeypatch.setattr("k3tui.request.prompt.Clock", partial(clock_at, moment))
             ran = result(folder, "--chat", "--prompt", text, f"--{state}-state", "night.state")
             conversation.say(text, Setup(chat=True), 1)
             write_reply(conversation, Request())
-        expected = "05 Mar" + chatml("Hi", "Four.", "Sure?") + "Four."
+        expected = "04 Mar" + chatml("Hi", "Four.", "Sure?") + "Four."
         assert model.tokenizer.decode(ran["full_ids"]) == expected + CLOSE
         path = conversation.session.path
         assert model.tokenizer.decode(conversation.composer.ids(path)) == expected
-        assert model.tokenizer.decode(conversation.composer.ids(path[:1])).startswith("04 Mar")
+        assert ran["cached_tokens"] > len(path[0].prompt_ids)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 from harmony_models import talking_gpt_oss
-from helpers import positions_in
+from helpers import Outcome, positions_in
+from serving import Served
 from writing import write_reply
 
 from k3tui import Chat, Job, Message, Model, generate
@@ -59,6 +60,16 @@ def test_a_model_with_tools_that_reasons_past_its_budget_is_made_to_answer(model
     assert model.tokenizer.decode(job.generated_ids).count("analysis") == 2
 
 
+def test_a_state_is_cut_back_to_its_reply_and_gives_the_bits_of_a_fresh_run(model):
+    first = finished(model, FIRST["content"], current_date="2026-03-14")
+    second = Outcome(model, "Sure?", 4, state=first.state, chat=Chat())
+    assert uncached(model, second.job.prompt.ids, second.job.cached_tokens) == NEW
+    whole = [Message(**message) for message in (FIRST, *LATER)]
+    fresh = Outcome(model, whole, 4, current_date="2026-03-14")
+    assert second.job.ids == fresh.job.ids
+    assert second.bits and fresh.bits.endswith(second.bits)
+
+
 def test_reasoning_stays_until_its_calls_have_led_to_an_answer(model):
     asked = [Message(**FIRST), Message("assistant", "", "Look.")]
     call = finished(model, asked, tools=TOOLS, tool_choice="required", thinking_budget=0)
@@ -68,6 +79,17 @@ def test_reasoning_stays_until_its_calls_have_led_to_an_answer(model):
     later = finished(model, "Sure?", tools=TOOLS, state=answer.state)
     assert "Look." not in model.tokenizer.decode(later.ids)
     assert later.cached_tokens == call.prompt.reply_start
+
+
+def test_run_goes_on_from_a_saved_state_with_its_date_and_effort(talker, model, result):
+    flags = [talker, "--chat", "--thinking-budget", 2, "--prompt"]
+    first = result(
+        *flags, FIRST["content"], "--current-date", "2020-01-02", "--save-state", "first.state"
+    )
+    found = result(*flags, "Sure?", "--load-state", "first.state")
+    assert found["chat"] == {"thinking": True, "effort": "medium"}
+    assert model.tokenizer.decode(found["prompt_ids"]) == NEW
+    assert found["cached_tokens"] == len(first["prompt_ids"]) + 1
 
 
 def test_a_batch_shares_the_earlier_turns_and_keeps_its_date(talker, model, cli, monkeypatch):
@@ -110,3 +132,26 @@ def test_the_app_has_the_model_s_effort_unless_one_is_set(setting, stated, model
     conversation.use_defaults(Settings(thinking=setting))
     conversation.say("Hi", conversation.setup)
     assert f"Reasoning: {stated}" in model.tokenizer.decode(conversation.session.path[0].prompt_ids)
+
+
+@pytest.mark.slow
+def test_the_server_writes_only_a_given_date_and_reuses_earlier_turns(talker, model):
+    always = "import k3tui; k3tui.StateCache._pays = lambda *_: True"
+    with Served(talker, prelude=always) as served:
+
+        def ask(*messages):
+            create = served.client.chat.completions.create
+            return create(model="any", messages=messages, extra_body={"thinking_budget": 2})
+
+        def prompt_ids(**fields):
+            body = {"messages": [FIRST], **fields}
+            return served.http.post("/tokenize", json=body).json()["tokens"]
+
+        first = ask(FIRST)
+        assert first.choices[0].message.content == ANSWER
+        cached = ask(FIRST, *LATER).usage.prompt_tokens_details.cached_tokens
+        assert cached == (first.usage.prompt_tokens + 1) // 32 * 32  # it shares whole blocks
+        assert first.usage.prompt_tokens == len(prompt_ids())
+        assert "Current date" not in model.tokenizer.decode(prompt_ids())
+        dated = prompt_ids(current_date="2026-03-14")
+        assert "Current date: 2026-03-14\n" in model.tokenizer.decode(dated)

@@ -60,8 +60,6 @@ within the following XML format:
 
 
 class LingFormat(ChatFormat):
-    efforts = ("max",)  # its thinking is either on or off
-
     @classmethod
     def matches(cls, tokenizer: Tokenizer) -> bool:
         return tokenizer.controls.keys() >= {_ROLE, _ROLE_END, _END, THINK, THINK_END}

@@ -70,6 +70,7 @@ def test_a_state_is_cut_back_to_its_reply_and_gives_the_bits_of_a_fresh_run(mode
     assert second.bits and fresh.bits.endswith(second.bits)
 
 
+@pytest.mark.slow
 def test_reasoning_stays_until_its_calls_have_led_to_an_answer(model):
     asked = [Message(**FIRST), Message("assistant", "", "Look.")]
     call = finished(model, asked, tools=TOOLS, tool_choice="required", thinking_budget=0)
@@ -81,6 +82,7 @@ def test_reasoning_stays_until_its_calls_have_led_to_an_answer(model):
     assert later.cached_tokens == call.prompt.reply_start
 
 
+@pytest.mark.slow
 def test_run_goes_on_from_a_saved_state_with_its_date_and_effort(talker, model, result):
     flags = [talker, "--chat", "--thinking-budget", 2, "--prompt"]
     first = result(
@@ -92,6 +94,7 @@ def test_run_goes_on_from_a_saved_state_with_its_date_and_effort(talker, model, 
     assert found["cached_tokens"] == len(first["prompt_ids"]) + 1
 
 
+@pytest.mark.slow
 def test_a_batch_shares_the_earlier_turns_and_keeps_its_date(talker, model, cli, monkeypatch):
     def run(name, day, messages):
         clock = type("Clock", (), {"now": lambda: datetime(2026, 1, day)})
@@ -108,6 +111,7 @@ def test_a_batch_shares_the_earlier_turns_and_keeps_its_date(talker, model, cli,
     assert uncached(model, second["prompt_ids"], second["cached_tokens"]) == NEW
 
 
+@pytest.mark.slow
 def test_a_session_keeps_its_date_and_pays_only_from_its_last_reply(model):
     store = SessionStore()
     conversation = Conversation(store.create(model.name), model, GB)

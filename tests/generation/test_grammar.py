@@ -279,8 +279,8 @@ LINEAR = (
 )
 
 
-CALLERS = ["k3", "linear", "ling", "harmony", "hermes", "json"]
-SLOW_CALLERS = [pytest.param(name, marks=pytest.mark.slow) for name in PARROTS]
+CALLERS = ["k3", "linear", "ling", "hermes", "json"]
+SLOW_CALLERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("harmony", *PARROTS)]
 
 
 @pytest.fixture(scope="module", params=[*CALLERS, *SLOW_CALLERS])
@@ -426,7 +426,7 @@ def test_beside_a_strict_tool_text_and_other_calls_are_free(caller):
         assert (job.text, job.finish_reason) == (text, "stop")
 
 
-@pytest.mark.parametrize("caller", ["k3", "linear", "ling", "hermes", "json"], indirect=True)
+@pytest.mark.parametrize("caller", CALLERS, indirect=True)
 def test_a_reply_that_an_earlier_release_did_not_constrain_goes_on(caller):
     def restored(ids, **options):
         job = Job(caller, ASKED, chat=Chat(False, None), max_tokens=300, **options)

@@ -194,19 +194,30 @@ class OutputProcessor:
         self.unsent.append(FinalOutput(self.finish_reason, held, self.text.take_deltas()))
 
     def _draw(self, logits: Floats) -> None:
+        if self._answer_closed and not self._over and not self._call_follows(logits):
+            self._stopped = True
+            return
         if self._forced_id is None:
             self.logits_hash = hashlib.sha256(self.logits_hash.encode() + logits.data).hexdigest()
         if self._over:
             return
+        id_ = self._sample(logits)
+        score = None if self._alternatives is None else score_of(logits, id_, self._alternatives)
+        self._generate(id_, score)
+
+    def _sample(self, logits: Floats) -> int:
         sampling, position = self._request.sampling, len(self.ids)
         adjusted = sampling.adjust(logits, self.token_ids, self._prompt.reply_start)
         allowed = self._allowed
         if allowed is not None:  # as if the vocabulary held only those ids
-            id_ = int(allowed[sampling.draw(adjusted[allowed], self.seed, position)])
-        else:
-            id_ = sampling.draw(adjusted, self.seed, position)
-        score = None if self._alternatives is None else score_of(logits, id_, self._alternatives)
-        self._generate(id_, score)
+            return int(allowed[sampling.draw(adjusted[allowed], self.seed, position)])
+        return sampling.draw(adjusted, self.seed, position)
+
+    def _call_follows(self, logits: Floats) -> bool:
+        """Whether these logits open a tool call, which a model may write with no tools declared."""
+        assert self._prompt.format
+        reply = [*self.ids[self._prompt.reply_start :], self._sample(logits)]
+        return self._prompt.format.opens_call(reply)
 
     def _generate(self, id_: int, score: Score | None) -> None:
         if self._request.logprobs is not None:
@@ -216,16 +227,17 @@ class OutputProcessor:
     def _push(self, id_: int, score: Score | None) -> TokenOutput:
         self.ids.append(id_)
         text, channel = self.text.push(id_)
-        self._stopped |= id_ in self._stop_ids or self.text.stopped or self._answer_closed()
+        self._stopped |= id_ in self._stop_ids or self.text.stopped
         if self._constraint and not self._stopped:
             self._constraint.push(id_)
         return TokenOutput(id_, text, channel, score, self.text.take_deltas())
 
+    @property
     def _answer_closed(self) -> bool:
-        """Whether an answer is followed by the ids after which its format has no more to say."""
+        """Whether it has just generated the ids after which only a call or markup can follow."""
         start = max(len(self.ids) - len(self._answer_ending), self._prompt.reply_start)
         closed = bool(self._answer_ending) and self.ids[start:] == self._answer_ending
-        return closed and self.text.has_answer
+        return closed and self.text.has_answer and self.generated > 0
 
     @property
     def _allowed(self) -> NDArray[np.intp] | None:
@@ -240,6 +252,8 @@ class OutputProcessor:
 
     @property
     def _complete(self) -> bool:
+        if self._answer_closed and self.tokens_left <= 0:
+            return True
         return self._stopped or bool(self._constraint and self._constraint.complete)
 
     @property

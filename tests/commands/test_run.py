@@ -211,7 +211,9 @@ class TestChat:
         assert (
             '<|close|>message<|sep|><|end_of_msg|><|open|>message role="user"<|sep|>More.' in text
         )
-        assert second["sweeps"][0]["positions"] == len(second["prompt_ids"]) + 1
+        # The last id of a whole answer has been computed already, to see whether a call follows.
+        pending = 0 if first["finish_reason"] == "stop" else 1
+        assert second["sweeps"][0]["positions"] == len(second["prompt_ids"]) + pending
         assert (
             "begun with another"
             in cli("run", DEMO, *self.ASK, "--no-think", "--load-state", "state").err

@@ -149,6 +149,17 @@ def test_a_result_follows_a_saved_call_that_had_no_closing_tag(result, tmp_path)
     assert '"Ferry at 9"}}\n</tool_call><|im_end|>' in Tokenizer(model).decode(followed["full_ids"])
 
 
+def test_k3_shows_an_undeclared_call_that_follows_an_answer(demo, monkeypatch):
+    reply = f"{ALL_BUT_ITS_END}<|sep|><|close|>tools<|sep|><|close|>message<|sep|><|end_of_msg|>"
+    ids = demo.tokenizer.encode(reply, allow_control=True)
+    job = Job(demo, [Message(**ASK)], chat=Chat(False), max_tokens=None)
+    script = [*job.prompt_ids, *ids]
+    monkeypatch.setattr(Sampling, "draw", lambda _self, _logits, _seed, position: script[position])
+    list(generate(job))
+    assert (job.generated_ids, job.finish_reason) == (ids, "stop")
+    assert job.text.startswith("So.") and 'tool="find"' in job.text and "ring" in job.text
+
+
 @pytest.mark.parametrize(("answer", "reason"), [("So.", "stop"), ("", "length")])
 def test_k3_goes_on_after_an_empty_answer_since_a_call_may_follow(answer, reason, asked, demo):
     job = Job(

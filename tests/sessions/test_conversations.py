@@ -202,7 +202,7 @@ def test_a_chat_has_the_ids_of_the_whole_chat_encoded_at_once(demo):
     talk.say("Tell me a tale about a fox.", setup, tokens=300)
     first = talk.session.path[0]
     assert first.finish == "stop" and first.reasoning and first.answer
-    assert talk.say("<|end_of_msg|>", setup, tokens=1) == 1 + talk.typed
+    assert talk.say("<|end_of_msg|>", setup, tokens=1) == talk.typed
     messages = [
         ("system", "Be brief."),
         ("user", first.prompt),

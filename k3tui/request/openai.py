@@ -3,7 +3,7 @@
 import difflib
 import json
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -151,7 +151,7 @@ def layer_from_json(request: dict[str, Any], *, strict: bool = True) -> dict[str
                         both = f"The fields of {key}"
                     raise UsageError(f"{both} disagree. Give only one of them.")
                 spellings[name] = key
-            elif meant := _misspelt_field(name):
+            elif meant := _misspelt_field(name[:40]):
                 raise UsageError(f"There is no field {name[:40]!r}. Did you mean {meant}?")
             elif strict:
                 raise UsageError(f"There is no field {name[:40]!r}. {suggest(name, FIELDS)}")
@@ -164,10 +164,11 @@ def unknown_fields(request: dict[str, Any]) -> list[str]:
     return [name for name, value in request.items() if name not in known and value is not None]
 
 
+@lru_cache(_MAX_FIELDS)  # each prompt of a request has the same fields
 def _misspelt_field(name: str) -> str | None:
     """The field that a name is close to, whatever its case and its separators."""
     fields = {_letters(field): field for field in (*FIELDS, *_SYNONYMS, *_TRANSLATIONS)}
-    close = difflib.get_close_matches(_letters(name[:40]), fields, 1, _MIN_SIMILARITY)
+    close = difflib.get_close_matches(_letters(name), fields, 1, _MIN_SIMILARITY)
     return fields[close[0]] if close else None
 
 

@@ -444,6 +444,10 @@ class Model:
         """Runs one forward pass, as `Engine.sweep` does, and lets the cost model learn from it."""
         sweep = yield from self.engine.sweep(runs, stopping, pausing)
         self.cost_model.observe(sweep)
+        if len(runs) == 1:
+            plan = self.engine.plan
+            full = self.engine.counters().cached_experts == plan.cached_experts
+            self.cost_model.observe_routing(sweep, plan, full)
         if not self.engine.draft_model:  # it may have failed
             self.cost_model.drafts = None
         return sweep

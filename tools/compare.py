@@ -1,22 +1,41 @@
-"""Times k3tui against existing binaries of kimi-k3-in-c and llama-bench, in alternating runs."""
+"""Times k3tui against existing binaries of other engines, in alternating runs.
+
+Tokens are random, as llama-bench's are, which is the worst case for a cache of experts. With --text
+they are the model's own greedy continuation.
+"""
 
 import argparse
 import json
+import multiprocessing
 import re
 import statistics
 import subprocess
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from k3tui import Job, Model
+from k3tui import Budget, Job, Model, Sampling
 from k3tui.units import GB
 from tools.measure import sweeps_of
-from tools.runs import alternate, ids, json_of, prompt, run
+from tools.pressure import busy_cores, scarce_memory
+from tools.runs import RANDOM_TEMPERATURE, alternate, ids, json_of, prompt
 
 # llama.cpp is fastest with its weights in huge pages, as k3tui's are, and not in a mapped file.
+# If they do not fit it must map them, and is killed unless it also leaves them as they are.
 HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")
+IN_MEMORY = ("--load-mode", "none")
+MAPPED = ("--load-mode", "mmap")
+
+
+def output_of(*command: object) -> str:
+    words = list(map(str, command))
+    ended = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if ended.returncode:
+        raise SystemExit(f"{' '.join(words)} failed:\n{ended.stderr[-2000:]}")
+    return ended.stdout + "\n" + ended.stderr
 
 
 class Comparison:
@@ -24,33 +43,43 @@ class Comparison:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        self.tokens = args.tokens
         self.prefill = args.scene == "prefill"
 
-    def k3tui_in_memory(self, packed: bool) -> float:
-        with Model(self.args.model, pack=packed, threads=self.args.threads) as model:
+    def k3tui(self, packed: bool) -> float:
+        """It runs in a process of its own, whose memory is free again for the next trial."""
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(self._k3tui, packed).result()
+
+    def _k3tui(self, packed: bool) -> float:
+        """Wall time, which includes Python and sampling."""
+        args = self.args
+        budget = Budget(int(args.memory * GB)) if args.memory else "auto"
+        with Model(args.model, budget=budget, pack=packed, threads=args.threads) as model:
             assert model.packed == packed, "run `k3tui pack` first"
+            sweeps_of(self._job(model, 0))  # fills memory, as llama-bench's first repetition does
+            job = self._job(model, 1)
+            start = time.perf_counter()
+            sweeps = sweeps_of(job)
+            seconds = time.perf_counter() - start
+            if not self.prefill:
+                seconds = (seconds - sweeps.pop(0).seconds) / args.tokens
+            read = statistics.mean(sweep.bytes_read for sweep in sweeps) / GB
+            waited = sum(s.disk_wait_seconds for s in sweeps) / sum(s.seconds for s in sweeps)
+            rss = model.engine.status().rss / GB
+        print(
+            f"    k3tui: RSS {rss:.2f} GB, {read:.2f} GB a sweep, {waited:.0%} disk wait",
+            flush=True,
+        )
+        return seconds
 
-            def trial() -> float:
-                """Wall time of a whole job, which includes Python and sampling."""
-                if self.prefill:
-                    job = Job(model, prompt(self.args.prompt), max_tokens=0)
-                else:
-                    job = Job(model, [1], max_tokens=self.tokens, stop_ids=())
-                start = time.perf_counter()
-                sweeps_of(job)
-                return (time.perf_counter() - start) / max(len(job.generated_ids), 1)
-
-            trial()  # fills memory, as llama-bench's first repetition does
-            return trial()
-
-    def k3tui_streamed(self) -> float:
-        flags = ("--gen", self.tokens + 1, "--threads", self.args.threads, "--spec", 0)
-        result = run(self.args.model, "--ids", 1, "--memory", self.args.memory, *flags)
-        sweeps = result["sweeps"][-max(self.tokens, 1) :]
-        read = statistics.median(sweep["bytes_read"] for sweep in sweeps) / GB
-        print(f"    k3tui: RSS {result['peak_rss_bytes'] / GB:.2f} GB, {read:.2f} GB a token")
-        return float(statistics.median(sweep["seconds"] for sweep in sweeps))
+    def _job(self, model: Model, seed: int) -> Job:
+        args = self.args
+        if self.prefill:
+            return Job(model, prompt(args.prompt, seed), max_tokens=0)
+        if args.text and seed:
+            return Job(model, args.text, max_tokens=args.tokens + 1, stop_ids=())
+        sampling = Sampling(RANDOM_TEMPERATURE, seed=seed)
+        return Job(model, [1], max_tokens=args.tokens + 1, sampling=sampling, stop_ids=())
 
     def k3(self, binary: str) -> float:
         """The median of the step times that kimi-k3-in-c prints."""
@@ -58,53 +87,77 @@ class Comparison:
         if self.prefill:
             job = ["--ids", ids(args.prompt), "--gen", 1]
         else:
-            job = ["--ids", 1, "--gen", self.tokens + 1]
+            job = ["--ids", 1, "--gen", args.tokens + 1]
         threads = ("env", f"OMP_NUM_THREADS={args.threads}")
         result = json_of(
             [*threads, binary, args.model, *job, "--incremental", *args.k3_flags.split()]
         )
         steps = re.findall(r"^\d+ +\d+ +([\d.]+) ", result["stdout"], re.MULTILINE)
         print(f"    {binary}:", *re.findall(r"PEAK RSS[^:]*: ([\d.]+ \w+)", result["stdout"]))
-        return statistics.median(map(float, steps[-max(self.tokens, 1) :]))
+        return statistics.median(map(float, steps[-max(args.tokens, 1) :]))
 
-    def llama(self) -> float:
+    def llama_bench(self) -> float:
         args = self.args
-        sizes = ("-p", args.prompt, "-n", 0) if self.prefill else ("-p", 0, "-n", self.tokens)
-        command = [*HUGE_PAGES, args.llama_bench, "-m", args.gguf, "-t", args.threads, *sizes]
-        command += ["-r", 2, "--load-mode", "none", "--no-warmup", "-o", "json"]
-        out = subprocess.check_output(list(map(str, command)), stderr=subprocess.DEVNULL)
-        seconds = json.loads(out)[0]["samples_ns"][-1] / 1e9  # the first repetition warms it up
-        return float(seconds if self.prefill else seconds / self.tokens)
+        sizes = ("-p", args.prompt, "-n", 0) if self.prefill else ("-p", 0, "-n", args.tokens)
+        loading = (*MAPPED, "--repack", 0) if args.available else IN_MEMORY
+        flags = (*sizes, *loading, "-r", 2, "--no-warmup", "-o", "jsonl")
+        out = output_of(*HUGE_PAGES, args.llama_bench, "-m", args.gguf, "-t", args.threads, *flags)
+        seconds = json.loads(out.splitlines()[0])["samples_ns"][-1] / 1e9  # the first warms it up
+        return float(seconds if self.prefill else seconds / args.tokens)
+
+    def llama_completion(self) -> float:
+        args = self.args
+        binary = Path(args.llama_bench).with_name("llama-completion")
+        job = ("-p", args.text, "-n", args.tokens + 1, "--temp", 0, "--ignore-eos", "-no-cnv")
+        loading = (*MAPPED, "--no-repack") if args.available else IN_MEMORY
+        flags = (*job, *loading, "-c", 1024, "--perf")
+        out = output_of(*HUGE_PAGES, binary, "-m", args.gguf, "-t", args.threads, *flags)
+        return float(re.findall(r": +eval time.*?([\d.]+) ms per token", out)[-1]) / 1000
 
     def trials(self) -> dict[str, Callable[[], float]]:
-        trials: dict[str, Callable[[], float]] = {"k3tui": partial(self.k3tui_in_memory, False)}
-        if self.args.scene == "streamed":
-            trials["k3tui"] = self.k3tui_streamed
-        elif self.args.packed:
-            trials["k3tui, packed"] = partial(self.k3tui_in_memory, True)
-        trials |= {binary: partial(self.k3, binary) for binary in self.args.k3}
-        if self.args.llama_bench:
-            trials["llama.cpp"] = self.llama
+        args = self.args
+        trials: dict[str, Callable[[], float]] = {"k3tui": partial(self.k3tui, False)}
+        if args.packed:
+            trials["k3tui, packed"] = partial(self.k3tui, True)
+        trials |= {binary: partial(self.k3, binary) for binary in args.k3}
+        if args.llama_bench:
+            trials["llama.cpp"] = self.llama_completion if args.text else self.llama_bench
         return trials
+
+
+def compare_engines(trials: dict[str, Callable[[], float]], rounds: int) -> None:
+    found = alternate(trials, rounds)
+    for ours in (name for name in found if name.startswith("k3tui")):
+        for peer in (name for name in found if not name.startswith("k3tui")):
+            print(f"{ours} is {found[peer] / found[ours]:.2f} times as fast as {peer}")
+
+
+def compare_busy_with_idle(trials: dict[str, Callable[[], float]], rounds: int) -> None:
+    busy = {f"{name}, busy": busy_cores()(trial) for name, trial in trials.items()}
+    found = alternate(trials | busy, rounds)
+    for name in trials:
+        print(f"{name} takes {found[f'{name}, busy'] / found[name]:.2f} times as long when busy")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
-    parser.add_argument("scene", choices=["decode", "prefill", "streamed"])
-    parser.add_argument("--k3", action="append", default=[], metavar="BINARY")
-    parser.add_argument("--k3-flags", default="--cache-gb 4", help="flags for kimi-k3-in-c")
+    parser.add_argument("scene", choices=["decode", "prefill"])
+    parser.add_argument("--available", type=float, metavar="GB", help="hold all other memory")
+    parser.add_argument("--memory", type=float, metavar="GB", help="k3tui's budget, if not auto")
+    parser.add_argument("--busy", action="store_true", help="time each beside busy loops too")
+    parser.add_argument("--packed", action="store_true", help="also time k3tui with its pack")
+    parser.add_argument("--text", help="a prompt to continue, with llama-completion for llama.cpp")
     parser.add_argument("--llama-bench", metavar="BINARY")
     parser.add_argument("--gguf", help="the same model, converted for llama.cpp")
-    parser.add_argument("--packed", action="store_true", help="also time k3tui's pack in memory")
-    parser.add_argument("--memory", default="2.9", help="k3tui's budget when streaming")
+    parser.add_argument("--k3", action="append", default=[], metavar="BINARY")
+    parser.add_argument("--k3-flags", default="--cache-gb 4", help="flags for kimi-k3-in-c")
     for flag, default in (("--threads", 2), ("--tokens", 6), ("--prompt", 64), ("--rounds", 3)):
         parser.add_argument(flag, type=int, default=default)
     args = parser.parse_args()
-    found = alternate(Comparison(args).trials(), args.rounds)
-    for ours in (name for name in found if name.startswith("k3tui")):
-        for peer in (name for name in found if not name.startswith("k3tui")):
-            print(f"{ours} is {found[peer] / found[ours]:.2f} times as fast as {peer}")
+    compare = compare_busy_with_idle if args.busy else compare_engines
+    with scarce_memory(int(args.available * GB)) if args.available else nullcontext():
+        compare(Comparison(args).trials(), args.rounds)
 
 
 if __name__ == "__main__":

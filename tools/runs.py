@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
+RANDOM_TEMPERATURE = 100  # at which all tokens are about as likely
 
 
 def prompt(length: int, seed: int = 0) -> list[int]:

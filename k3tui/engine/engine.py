@@ -10,6 +10,8 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
+import numpy as np
+
 from k3tui import machine
 from k3tui.checkpoint.checkpoint import Checkpoint
 from k3tui.checkpoint.draft_model import DraftCheckpoint
@@ -44,13 +46,16 @@ from k3tui.engine.sweeps import (
 )
 from k3tui.engine.tables import Tables
 from k3tui.engine.trunk import Trunk
+from k3tui.engine.usage import load_usage, save_usage
 from k3tui.engine.zeros import WHOLE_FILE, AllowedZeros
 from k3tui.errors import BudgetError, K3Error, StateError, UsageError
 from k3tui.system import trim_heap
+from k3tui.units import MB
 
 MAX_THREADS = 1024
 _MEASURE_SECONDS = 0.1  # between readings of RSS, while sweeps are quick and alike
 _SMALL_RESERVATION = MARGIN // 8  # fits in the margin, so it needs no new plan
+_PRELOAD_BYTES = 32 * MB  # at a time, which a new job may have to wait for
 POLL_SECONDS = 0.05
 
 T = TypeVar("T")
@@ -129,6 +134,8 @@ class Engine:
         self._started: float | None = None  # when the running sweep began
         self._pausing = False  # the caller has asked to suspend the running sweep
         self._drafted = False  # a draft pass has run since the last sweep
+        self._preloaded: Plan | None = None  # the plan that is being filled while idle, or has been
+        self._usage_changed = False  # since it was saved
         self._draft_failures: list[str] = []
         self._told: set[str] = set()  # the notices that have been taken
 
@@ -136,9 +143,13 @@ class Engine:
         index = kernel_sets().index(self.kernels)
         raise_for_status(lib.k3_open(tables.model, index, self.threads, opened), checkpoint, trunk)
         self._handle = Handle(opened[0], tables)
+        load_usage(checkpoint.fingerprint, self._expert_usage())
         self._handle.call(self._replan).result()
 
     def close(self) -> None:
+        self._preloaded = None
+        with suppress(K3Error):  # closed already
+            self._save_usage()
         self._handle.close()
         self._workspace = floats(0)
 
@@ -232,13 +243,49 @@ class Engine:
 
     def _apply(self, plan: Plan) -> None:
         pinned = ffi.new("int[]", plan.pinned_tiles)
-        cached = ffi.new("int[]", plan.cached_experts)
-        native = ffi.new("k3_plan *", (pinned, plan.ring_bytes, cached, plan.experts_in_flight))
+        fields = pinned, plan.ring_bytes, plan.cached_experts, plan.experts_in_flight
+        native = ffi.new("k3_plan *", fields)
         self._filled &= plan.pinned_bytes <= self.plan.pinned_bytes + plan.ring_bytes // 4
         self._applied = False  # if this fails, no sweep may start before another plan
         raise_for_status(lib.k3_set_plan(self._handle.pointer, native), self.checkpoint, self.trunk)
         self.plan = plan
         self._applied = True
+
+    # ---- While idle ----
+
+    def preload(self) -> None:
+        """Starts reading what the plan pins, and then the most used experts, until the next sweep.
+
+        It returns at once, and does nothing if that has been done since the last sweep or plan.
+        """
+        if self._preloaded == self.plan:
+            return
+        self._preloaded = self.plan
+        self._save_usage()
+        self._preload_more(self.plan)
+
+    def _preload_more(self, plan: Plan) -> None:
+        """Queues one piece at a time, so that other calls get their turn."""
+
+        def read_piece() -> None:
+            wanted = self._preloaded is plan and self._applied
+            if wanted and lib.k3_preload(self._handle.pointer, _PRELOAD_BYTES):
+                self._preload_more(plan)
+
+        with suppress(K3Error, RuntimeError):  # closed meanwhile
+            self._handle.call(read_piece)
+
+    def _expert_usage(self) -> Floats:
+        """A view of the C engine's own array."""
+        size = 4 * sum(self.checkpoint.expert_counts)
+        return np.frombuffer(
+            ffi.buffer(lib.k3_expert_usage(self._handle.pointer), size), np.float32
+        )
+
+    def _save_usage(self) -> None:
+        if self._usage_changed and self.config.moe:
+            save_usage(self.checkpoint.fingerprint, self._expert_usage().copy())
+        self._usage_changed = False
 
     # ---- Room for States and sweeps ----
 
@@ -364,6 +411,7 @@ class Engine:
 
         Stops and pauses are passed on to it. Closing the generator stops the call and waits for it.
         """
+        self._preloaded = None
         try:
             while not _ends_within(call, POLL_SECONDS):
                 if stopping():
@@ -387,6 +435,7 @@ class Engine:
         # A draft pass is expected after this sweep if one came before it.
         lib.k3_expect_drafts(self._handle.pointer, self._drafted)
         self._drafted = False
+        self._usage_changed = True
         earlier = self._size
         seen = [pairs(self.config, run.positions, run.state.computed) for run in runs]
         try:

@@ -28,6 +28,7 @@ MARGIN = 40 * MB  # for stacks, the tails of huge pages, and what Python takes b
 _CONTEXT_STEP = 256
 _OVERHEAD_STEP = 16 * MB
 _SMALL_SWEEP = 32 * MB  # what a sweep may take when the budget caps only weights
+_MIN_SPARE = 250 * MB  # what a budget with no total leaves to the rest of the machine
 _REVIEW_SECONDS = 2
 
 
@@ -174,8 +175,9 @@ class MemoryAccount:
             return budget.total
         if time.monotonic() > self._reviewed + _REVIEW_SECONDS:
             self._reviewed = time.monotonic()
-            margin = min(max(machine.total_memory() // 10, GB), machine.total_memory() // 4)
-            safe = attainable() - margin
+            free = attainable()
+            margin = min(max(machine.total_memory() // 10, GB), max(free // 5, _MIN_SPARE))
+            safe = free - margin
             if not self._safe - margin // 4 < safe < self._safe + margin // 2:
                 self._safe = safe
         return max(self._safe, 1)

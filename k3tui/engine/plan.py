@@ -1,4 +1,4 @@
-"""Shares out the memory for weights: pinned layers, then a draft model, then caches of experts."""
+"""Shares out the memory for weights: pinned layers, then a draft model, then cached experts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,12 +18,12 @@ MAX_EXPERTS_IN_FLIGHT = 32
 
 @dataclass(frozen=True)
 class Plan:
-    """What stays in memory. Tuples have an item for each layer; `pinned_*` add one for the head."""
+    """What stays in memory. Tuples have an item for each layer, and one for the head."""
 
     pinned_tiles: tuple[int, ...]  # with one more item for a draft model
     pinned_shares: tuple[float, ...]
     draft_model_share: float
-    cached_experts: tuple[int, ...]
+    cached_experts: int  # of all layers together
     experts_in_flight: int
     pinned_bytes: int
     cache_bytes: int
@@ -36,7 +36,7 @@ class Plan:
 
     @property
     def streamed_layers(self) -> int:
-        return len(self.cached_experts) - self.pinned_layers
+        return len(self.pinned_shares) - 1 - self.pinned_layers
 
 
 class Planner:
@@ -49,7 +49,6 @@ class Planner:
         self._own = own = checkpoint.config.layers + 1  # the layers and the head
         self._order = [*spread(own), *range(own, len(self._filled))]
         own_tiles = trunk.layer_tiles[own - 1].stop
-        self._experts = checkpoint.expert_counts
         self.slot = max(expert_slot_bytes(checkpoint), 1)
         self._ring = max(RING_TILES * trunk.tile_bytes, 2 * int(trunk.tile_memory.max()))
         # A layer lies on one drive, so the others can work only if the ring reaches their layers.
@@ -62,7 +61,7 @@ class Planner:
 
         self._own_bytes = int(trunk.tile_memory[:own_tiles].sum())
         self.trunk_bytes = int(trunk.tile_memory.sum())
-        self.expert_bytes = sum(self._experts) * self.slot
+        self.expert_bytes = sum(checkpoint.expert_counts) * self.slot
         self.floor = self.in_flight * self.slot + min(self._ring, self.trunk_bytes)
 
     def plan(self, room: float, trunk: int | None = None, cache: int | None = None) -> Plan:
@@ -92,7 +91,7 @@ class Planner:
             left = min(left, cache)
         elif ring and trunk is None:  # less than a tile is left, and the trunk comes first
             left = 0
-        cached = self._cache(int(min(left, self.expert_bytes) // self.slot))
+        cached = max(int(min(left, self.expert_bytes) // self.slot), 0)
         return Plan(
             pinned_tiles=tiles,
             pinned_shares=self.shares(tiles),
@@ -100,9 +99,9 @@ class Planner:
             cached_experts=cached,
             experts_in_flight=in_flight,
             pinned_bytes=sum(pinned),
-            cache_bytes=sum(cached) * self.slot,
+            cache_bytes=cached * self.slot,
             ring_bytes=ring,
-            size=ring + sum(pinned) + (sum(cached) + in_flight) * self.slot,
+            size=ring + sum(pinned) + (cached + in_flight) * self.slot,
         )
 
     def sizes(self, tiles: Sequence[int]) -> list[int]:
@@ -130,15 +129,6 @@ class Planner:
             tiles[layer] = int(np.searchsorted(self._filled[layer], room, side="right"))
             room -= int(self._filled[layer][-1])
         return tuple(tiles)
-
-    def _cache(self, slots: int) -> tuple[int, ...]:
-        """Shares expert slots evenly among layers, passing on what a small layer cannot use."""
-        cached = [0] * len(self._experts)
-        smallest_first = sorted(range(len(cached)), key=self._experts.__getitem__)
-        for done, layer in enumerate(smallest_first):
-            cached[layer] = min(self._experts[layer], slots // (len(cached) - done))
-            slots -= cached[layer]
-        return tuple(cached)
 
 
 def spread(count: int) -> list[int]:

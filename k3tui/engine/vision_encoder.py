@@ -140,8 +140,8 @@ class EncoderPass:
     def _run(self, encoded: EncodedImage, fit: Fit, pixels: NDArray[np.uint8] | None) -> None:
         encoder = self._encoder
         engine = self.handle.pointer
-        none = ffi.new("int[]", 2)  # nothing is pinned or cached
-        plan = {"pinned_tiles": none, "cached_experts": none, "ring_bytes": encoder.ring_bytes}
+        none = ffi.new("int[]", 2)
+        plan = {"pinned_tiles": none, "ring_bytes": encoder.ring_bytes}
         self._check(lib.k3_set_plan(engine, ffi.new("k3_plan *", plan)))
         features = floats(fit.positions * encoder.config.features)
         image = ffi.new("k3_image *", {"step": encoded.step})

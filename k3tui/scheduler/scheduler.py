@@ -229,6 +229,7 @@ class Scheduler:
                 yield from self._step(stop)
             else:
                 self._model.engine.review()
+                self._model.engine.preload()
             if time.monotonic() > self._checkpoint_at and not stop.is_set():
                 slots = [*self._running, *self._queue.idle_with_work()]
                 self._states.checkpoint(slots)

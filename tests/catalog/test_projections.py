@@ -84,10 +84,11 @@ def test_drafts_are_counted_only_where_they_pay():
     assert token(128 * GB, drafts=drafts, disk=GB) == token(128 * GB, disk=GB)
 
 
-def test_a_prompt_reads_every_expert_once_a_chunk():
+def test_a_prompt_reads_nearly_every_expert_once_a_chunk():
+    """1,000 tokens in a row choose 96.8% of the 1,447 GB of experts."""
     projection = Projection(KIMI_K3, replace(RATES, arithmetic=1e14), packed=False)
-    assert projection.prefill_seconds(8 * GB, 1000) == pytest.approx(1560 / 7, rel=0.03)
-    assert projection.prefill_seconds(2 * GB, 1000) > 1.8 * 1560 / 7
+    assert projection.prefill_seconds(8 * GB, 1000) == pytest.approx((111 + 1400) / 7, rel=0.01)
+    assert projection.prefill_seconds(2 * GB, 1000) > 1.5 * (111 + 1400) / 7
 
 
 def advice(*disks, present=None, budget=8 * GB):

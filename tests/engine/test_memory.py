@@ -127,10 +127,18 @@ def test_auto_gives_memory_back_when_the_machine_runs_short(monkeypatch, baselin
         def squeeze(event):
             if isinstance(event, Token):
                 pinned.append(model.engine.status().plan.pinned_layers)
-                monkeypatch.setattr(machine, "available_memory", lambda: 500 * MB)
+                monkeypatch.setattr(machine, "available_memory", lambda: 200 * MB)
 
         assert Outcome(model, on_event=squeeze).bits == baseline.bits
     assert (pinned[0], pinned[-1]) == (13, 0)
+
+
+@pytest.mark.parametrize(("total", "free", "cap"), [(24, 2, 1.6), (8, 6, 5), (64, 60, 53.6)])
+def test_auto_takes_most_of_what_is_free_however_little_that_is(total, free, cap, monkeypatch):
+    monkeypatch.setattr(machine, "total_memory", lambda: total * GB)
+    monkeypatch.setattr(memory, "attainable", lambda: free * GB)
+    with Model(K3) as model:
+        assert model.engine.status().ceiling == pytest.approx(cap * GB)
 
 
 def test_a_budget_of_the_wrong_type_says_how_to_write_one(k3):

@@ -20,8 +20,9 @@ def test_a_trained_router_is_mostly_predicted_and_the_bits_stay(demo):
     assert prefetched.bits == Outcome(demo, "Once upon a time", 12).bits
 
 
-def test_nothing_is_prefetched_when_every_expert_can_stay(baseline):
-    assert not any(sweep.prefetches for sweep in baseline.sweeps)
+def test_routers_are_not_tried_early_once_no_expert_is_missed(k3):
+    cold, *_, warm = (Outcome(k3, [7], 1).sweeps[0] for _ in range(50))
+    assert cold.prefetches and not warm.prefetches and not warm.expert_misses
 
 
 def test_a_prompt_starts_on_its_experts_though_the_router_is_on_disk():

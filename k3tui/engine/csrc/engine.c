@@ -49,6 +49,20 @@ k3_result k3_set_plan(k3_engine *e, const k3_plan *plan) {
     return (k3_result){.status = whole ? K3_OK : K3_NO_MEMORY};
 }
 
+void recover(k3_engine *e) {
+    if (!e->needs_reset) return;
+    stream_reset(e->tiles);
+    experts_reset(e->experts);
+    e->needs_reset = false;
+}
+
+bool k3_preload(k3_engine *e, int64_t bytes) {
+    recover(e);
+    return stream_preload(e->tiles, bytes) || experts_preload(e->experts, bytes);
+}
+
+float *k3_expert_usage(k3_engine *e) { return experts_usage(e->experts); }
+
 void k3_expect_drafts(k3_engine *e, bool expected) { e->drafting = expected; }
 
 void k3_stop(k3_engine *e, bool set) {

@@ -18,7 +18,7 @@ struct k3_engine {
     thread_pool *pool;
     reader *source;
     tile_stream *tiles;
-    expert_cache *experts;
+    expert_loader *experts;
     bool *checked; /* for each tile: whether it has matched its CRC */
 
     bool drafting;    /* a pass of the draft model is expected after each sweep */
@@ -28,6 +28,9 @@ struct k3_engine {
     char apart[128];      /* every task reads the fields above, so they share no line with these */
     k3_counters counters; /* atomic, field by field */
 };
+
+/* Forgets the reads of a step that was left unfinished, if one was. */
+void recover(k3_engine *e);
 
 /* Where the tiles of the trunk and the head end. */
 static inline int head_end(const k3_model *model) {

@@ -242,12 +242,21 @@ enum { K3_READ_ALIGNMENT = 4096 };
 typedef struct {
     const int *pinned_tiles; /* leading tiles to pin: in each layer, the head and the draft model */
     int64_t ring_bytes;      /* at least the largest streamed tile */
-    const int *cached_experts; /* for each layer */
+    int cached_experts;      /* of all layers together */
     int experts_in_flight;
 } k3_plan;
 
 /* Frees what the plan drops. What it adds is filled when first needed. */
 k3_result k3_set_plan(k3_engine *engine, const k3_plan *plan);
+
+/* Reads about so many bytes of what the plan pins, or else of the most used experts that its cache
+ * has room for. False once there is no more, or if a read fails, which is left for a sweep to find.
+ */
+bool k3_preload(k3_engine *engine, int64_t bytes);
+
+/* For each expert, layer by layer: the share of the last several hundred tokens that chose it. The
+ * caller may change it between calls. It bears only on what is cached. */
+float *k3_expert_usage(k3_engine *engine);
 
 /* The scratch memory of a sweep whose runs all end within `context` positions. */
 int64_t k3_workspace_bytes(const k3_model *model, int threads, int runs, int positions,
@@ -283,7 +292,7 @@ typedef struct {
 } k3_run;
 
 /* Writes the wanted rows of logits one after another. The workspace is 64-byte aligned.
- * The calling thread computes too, and is left with a lower priority. */
+ * The calling thread computes too, and is left as one that other threads may preempt. */
 k3_result k3_sweep(k3_engine *engine, k3_run *runs, int run_count, void *workspace, float *logits);
 
 /* A finished run's drafts do not change its KDA state. This replays the first `accepted` of

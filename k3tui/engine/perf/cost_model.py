@@ -11,6 +11,7 @@ from typing import NamedTuple
 from k3tui.checkpoint.checkpoint import Checkpoint
 from k3tui.checkpoint.network import Gqa
 from k3tui.engine.draft_context import MAX_DRAFTS
+from k3tui.engine.perf.locality import Locality
 from k3tui.engine.perf.rates import Rates
 from k3tui.engine.plan import Plan
 from k3tui.engine.sweeps import Pairs, Sweep, pairs
@@ -79,6 +80,10 @@ class CostModel:
         self._layer_bytes = [int(trunk.spans[s.start : s.stop, 2].sum()) for s in trunk.layer_tiles]
         self._median_layer_bytes = statistics.median(self._layer_bytes)
         self._experts = list(zip(checkpoint.expert_counts, checkpoint.expert_sizes, strict=True))
+        self._all_experts = sum(checkpoint.expert_counts)
+        moe_layers = sum(count > 0 for count in checkpoint.expert_counts)
+        share = moe_layers * self._chosen / max(self._all_experts, 1)
+        self.locality = Locality(share, trained=not config.synthetic)
         self._shared = [0] * config.layers  # multiplied while the experts are read
         weights = 0
         for layer, weight, _, _, tiles in trunk.matrices:
@@ -87,7 +92,6 @@ class CostModel:
             if weight.field.startswith(("moe.shared", "moe.down")):
                 self._shared[layer] += int(trunk.spans[tiles.start : tiles.stop, 2].sum())
         self._expert_weights = 3 * math.prod(config.expert_shape())
-        moe_layers = sum(count > 0 for count in checkpoint.expert_counts)
         self.operations = 2 * (weights + moe_layers * self._chosen * self._expert_weights)
         self.token_bytes = sum(self._layer_bytes) + sum(self._chosen * s for _, s in self._experts)
         self._caching = {n: a for n, a in enumerate(config.attention) if a.position_floats}
@@ -97,24 +101,21 @@ class CostModel:
         self._scan_bytes = 4 * sum(indexer.dim for indexer in indexers)
         self._seen: Counter[str] = Counter()
 
-    def _distinct(self, experts: int, positions: int) -> float:
-        """The experts of a layer that so many positions choose, if they choose at random."""
-        return float(experts and experts * (1 - (1 - self._chosen / experts) ** positions))
-
     def _multiplied(self, size: int) -> float:
         """An expert's cost to multiply, in bytes loaded. MXFP4 costs more than its size."""
         return max(size, self._expert_weights) if size else 0
 
-    def _loaded(self, positions: int) -> float:
-        experts = (self._distinct(n, positions) * self._multiplied(s) for n, s in self._experts)
-        return sum(self._layer_bytes) + sum(experts)
+    def _loaded(self, used: float) -> float:
+        """The bytes that a sweep loads, if it uses that share of the experts."""
+        experts = sum(count * self._multiplied(size) for count, size in self._experts)
+        return sum(self._layer_bytes) + used * experts
 
-    def _loading_seconds(self, positions: int, reading: bool) -> float:
+    def _loading_seconds(self, used: float, reading: bool) -> float:
         rate = (reading and self.rates.memory_while_reading) or self.rates.memory
-        return self._loaded(positions) / rate
+        return self._loaded(used) / rate
 
-    def _compute_seconds(self, positions: int, reading: bool) -> float:
-        loading = self._loading_seconds(positions, reading)
+    def _compute_seconds(self, positions: int, used: float, reading: bool) -> float:
+        loading = self._loading_seconds(used, reading)
         return math.hypot(loading, (positions - 1) * self.operations / self.rates.arithmetic)
 
     def _attention_work(self, positions: int, seen: Pairs) -> tuple[int, int]:
@@ -137,15 +138,20 @@ class CostModel:
         operations, covered = self._attention_work(positions, seen)
         return max(covered / positions / self.rates.memory, operations / rate)
 
+    def _cached_share(self, plan: Plan) -> float:
+        return plan.cached_experts / self._all_experts if self._all_experts else 1
+
     def predict(
         self, plan: Plan, positions: int = 1, context: int = 0, states: int = 1
     ) -> Prediction:
         """A sweep of `positions`, shared among so many States with `context` positions each."""
         rates = self.rates
         each = max(positions // states, 1)
-        weights = self._compute_seconds(positions, plan.ring_bytes > 0)
+        used = self.locality.used(each, states)
+        missed = self.locality.missed(self._cached_share(plan), each, states)
+        weights = self._compute_seconds(positions, used, plan.ring_bytes > 0)
         attention = states * self._attention_seconds(each, pairs(self._config, each, context))
-        pace = weights / self._loaded(positions)  # seconds a byte
+        pace = weights / self._loaded(used)  # seconds a byte
         bandwidth = rates.bandwidth
         tiles = (
             bandwidth.far_tiles if plan.ring_bytes > self._median_layer_bytes else bandwidth.tiles
@@ -156,6 +162,7 @@ class CostModel:
         for _ in range(2):  # the first round only finds how full the ring is when a sweep starts
             ring.seconds = rates.latency
             trunk_bytes = expert_bytes = 0.0
+            idle_before = 0.0  # what the drives could prefetch during the last layer's experts
             for layer, size in enumerate(self._layer_bytes):
                 count, expert_size = self._experts[layer] if layer < len(self._experts) else (0, 0)
                 late = self._shared[layer] if count else 0
@@ -167,14 +174,15 @@ class CostModel:
                     idle += ring.advance(attention / len(self._caching))
                 trunk_bytes += streamed
                 if count:
-                    used = self._distinct(count, positions)
-                    missed = used * (1 - plan.cached_experts[layer] / count) * expert_size
-                    spare = min(idle, plan.experts_in_flight * expert_size)
-                    hits = self._prefetch_hits(spare, missed, used / count, pinned=not early)
-                    multiplied = late + used * self._multiplied(expert_size)
-                    waiting = rates.latency * ring.experts if missed else 0
-                    ring.advance(multiplied * pace, streamed - early, missed - hits + waiting)
-                    expert_bytes += missed
+                    read = missed * count * expert_size
+                    spare = min(idle + idle_before, plan.experts_in_flight * expert_size)
+                    hits = self._prefetch_hits(spare, read, used, pinned=not early)
+                    multiplied = late + used * count * self._multiplied(expert_size)
+                    waiting = rates.latency * ring.experts if read else 0
+                    idle_before = ring.advance(
+                        multiplied * pace, streamed - early, read - hits + waiting
+                    )
+                    expert_bytes += read
         return Prediction(ring.seconds, weights + attention, trunk_bytes, expert_bytes)
 
     def _prefetch_hits(self, spare: float, missed: float, used: float, pinned: bool) -> float:
@@ -222,6 +230,16 @@ class CostModel:
             best = min(best, Prediction(seconds, rest[0], rest[1], rest[2], count))
         return best
 
+    def observe_routing(self, sweep: Sweep, plan: Plan, cache_is_full: bool) -> None:
+        """Learns the locality of routing from a whole sweep over the positions of one State."""
+        used = sweep.expert_hits + sweep.expert_misses
+        if not (sweep.steady and used):
+            return
+        if sweep.positions > 1:
+            self.locality.observe_used(sweep.positions, used / self._all_experts)
+        elif cache_is_full:
+            self.locality.observe_missed(self._cached_share(plan), sweep.expert_misses / used)
+
     def observe(self, sweep: Sweep) -> None:
         """Moves the rates towards what a sweep showed."""
         compute = sweep.seconds - sweep.disk_wait_seconds
@@ -237,12 +255,13 @@ class CostModel:
             self.rates.prefetch_accuracy += _EMA_WEIGHT * (shown - self.rates.prefetch_accuracy)
         seen = Pairs(sweep.attended, sweep.scanned)
         attention = self._attention_seconds(sweep.positions, seen)
-        share = attention / (attention + self._compute_seconds(sweep.positions, reading))
+        used = (sweep.expert_hits + sweep.expert_misses) / max(self._all_experts, 1)
+        share = attention / (attention + self._compute_seconds(sweep.positions, used, reading))
         if share > 0.5:  # the part that should be the larger is the one to correct
             operations, _ = self._attention_work(sweep.positions, seen)
             self._learn("attention", operations / (share * compute))
         else:
-            self._learn_weights(sweep, (1 - share) * compute, reading)
+            self._learn_weights(sweep, used, (1 - share) * compute, reading)
 
     def _disk_speed(self, sweep: Sweep) -> float:
         """The drives' combined speed, as a sweep showed it, though some may have been idle."""
@@ -252,13 +271,15 @@ class CostModel:
         tiles = (sweep.bytes_read - experts) / bandwidth.far_tiles
         return (tiles + experts / bandwidth.experts) / sweep.reading_seconds
 
-    def _learn_weights(self, sweep: Sweep, compute: float, reading: bool) -> None:
+    def _learn_weights(self, sweep: Sweep, used: float, compute: float, reading: bool) -> None:
         if sweep.positions == 1:
-            self._learn("memory_while_reading" if reading else "memory", self._loaded(1) / compute)
+            self._learn(
+                "memory_while_reading" if reading else "memory", self._loaded(used) / compute
+            )
             if not self._seen["memory"]:
                 self.rates.memory = max(self.rates.memory, self.rates.memory_while_reading)
         else:
-            loading = min(self._loading_seconds(sweep.positions, reading), 0.9 * compute)
+            loading = min(self._loading_seconds(used, reading), 0.9 * compute)
             extra = math.sqrt(compute**2 - loading**2)
             self._learn("arithmetic", (sweep.positions - 1) * self.operations / extra)
 

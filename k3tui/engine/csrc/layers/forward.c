@@ -80,10 +80,10 @@ static bool take_step(sweep *s, int step, rows x, rows y, float *logits) {
     s->layer = (step - 1) / 2;
     const k3_layer *w = &model->layers[s->layer];
     if (step % 2) {
-        prefetch_experts(s, blocks_after(s->shape, s->layer), x);
+        prefetch_experts(s, LATE, blocks_after(s->shape, s->layer), x);
         return attention_step(s, w, x, y);
     }
-    if (!w->moe.router.rows) prefetch_experts(s, blocks_after(s->shape, s->layer + 1), x);
+    if (!w->moe.router.rows) prefetch_experts(s, LATE, blocks_after(s->shape, s->layer + 1), x);
     const arena scratch = s->scratch;
     if (!feed_forward_step(s, w, x, y)) return false;
     save_hidden_states(s, model, scratch);
@@ -109,6 +109,7 @@ size_t frame_bytes(batch_shape size) {
 
 size_t steps_bytes(const k3_model *model, const k3_layer *layers, batch_shape size) {
     arena lasting = {0}, step = {0};
+    prefetch_measure(&lasting, layers, size);
     carve_frame(&lasting, size);
     residual_measure(&lasting, size);
     embed_measure(&step, model, size);
@@ -169,14 +170,10 @@ static int first_tile(const k3_model *model, int step) {
 }
 
 sweep begin_pass(k3_engine *e, const k3_shape *shape, const tile_range *ranges, int range_count) {
-    if (e->needs_reset) {
-        stream_reset(e->tiles);
-        experts_reset(e->experts);
-        e->needs_reset = false;
-    }
+    recover(e);
     ATOMIC_AND(&e->halt, ~HALT_FAILURE);
     stream_begin(e->tiles, ranges, range_count);
-    thread_lower_priority();
+    thread_defer_to_sleepers();
     return (sweep){
         .engine = e, .shape = shape, .kernels = e->kernels, .failure = {.status = K3_STOPPED}};
 }

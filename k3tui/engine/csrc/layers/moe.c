@@ -1,19 +1,22 @@
 /* The mixture of experts. Each expert that any position chose is read once, and serves all of
  * them together. Experts are added in ascending id, whatever order their reads finish in.
  *
- * They go in waves: the next expert, with those after it that are in memory too. A wave takes two
- * jobs, however many experts it has. */
+ * They go in groups, of as many as there is room for the outputs of. A group is computed in waves:
+ * those of its experts that are in memory, while the others are read. A wave takes two jobs,
+ * however many experts it has. */
+#include "layers/residual.h"
 #include "layers/router.h"
 
 #include <string.h>
 
-enum { WAVE_EXPERTS = 64, WAVE_ROWS = 128, OUTER_TASKS_PER_THREAD = 8 };
+enum { GROUP_EXPERTS = 64, GROUP_ROWS = 128, OUTER_TASKS_PER_THREAD = 8 };
 
-/* An expert of a wave. It has a row of the wave's for each position that chose it. */
+/* An expert of a group. It has a row of the group's for each position that chose it. */
 typedef struct {
     int id, first_row, count;
+    enum { WAITING, IN_WAVE, COMPUTED } status;
     matrix gate_proj, up_proj, down_proj; /* if interleaved, up_proj has the gate's rows too */
-    grid inner;
+    grid inner;                           /* with no tasks unless it is in the wave */
 } member;
 
 typedef struct {
@@ -21,10 +24,11 @@ typedef struct {
     routing routed;
     rows latent, sum, lifted, shared_gate;
 
-    member members[WAVE_EXPERTS];
-    int size, capacity;
-    int *positions;        /* of each row */
-    rows narrow, gate, up; /* `narrow` holds the experts' inputs, and then their outputs */
+    member members[GROUP_EXPERTS];
+    int first, size, capacity; /* the group starts at routed.experts[first] */
+    int added, addable;        /* the members that are in the sums, before and after this wave */
+    int *positions;            /* of each row */
+    rows narrow, gate, up;     /* `narrow` holds the experts' inputs, and then their outputs */
     grid outer;
 } moe_job;
 
@@ -35,7 +39,7 @@ static void carve(moe_job *job, arena *a, const k3_moe *w, batch_shape size) {
     job->sum = arena_rows(a, size.positions, shape->expert_inputs);
     job->lifted = arena_rows(a, size.positions, shape->hidden);
     job->shared_gate = arena_rows(a, size.positions, w->shared_gate.rows);
-    job->capacity = MAX(size.positions, MIN(size.positions * shape->chosen, WAVE_ROWS));
+    job->capacity = MAX(size.positions, MIN(size.positions * shape->chosen, GROUP_ROWS));
     job->positions = arena_take(a, (size_t)job->capacity * sizeof(int));
     job->narrow = arena_rows(a, job->capacity, shape->expert_inputs);
     job->gate = arena_rows(a, job->capacity, shape->expert_width);
@@ -87,38 +91,49 @@ static void inner_task(void *argument, int task, int thread) {
                  job->routed.w->limit, c.rows / rows_per_unit);
 }
 
-/* One stretch of the sums' columns, through every expert in order. */
+static void add_outputs(const moe_job *job, const member *m, int first_column, int width) {
+    for (int i = m->first_row; i < m->first_row + m->count; i++)
+        job->s->kernels->add_scaled(row(job->sum, job->positions[i]) + first_column,
+                                    row(job->routed.shares, job->positions[i])[m->id],
+                                    row(job->narrow, i) + first_column, width);
+}
+
+/* One stretch of the outputs' columns: the wave's experts compute it, and all whose turn has come
+ * add it to the sums. */
 static void outer_task(void *argument, int stretch, int thread) {
     (void)thread;
     const moe_job *job = argument;
-    const sweep *s = job->s;
     const grid g = job->outer;
-    for (const member *m = job->members; m < job->members + job->size; m++)
-        for (int block = 0; block * g.positions < m->count; block++) {
-            cell c = multiply_cell(s, &m->down_proj, rows_of(m, job->gate, job->narrow), g,
-                                   block * g.row_tasks + stretch);
-            for (int i = m->first_row + c.first_position; c.positions--; i++)
-                s->kernels->add_scaled(row(job->sum, job->positions[i]) + c.first_row,
-                                       row(job->routed.shares, job->positions[i])[m->id],
-                                       row(job->narrow, i) + c.first_row, c.rows);
-        }
+    const int first = stretch * g.rows, width = MIN(g.rows, job->s->shape->expert_inputs - first);
+    for (int n = job->added; n < job->size; n++) {
+        const member *m = &job->members[n];
+        for (int block = 0; m->status == IN_WAVE && block * g.positions < m->count; block++)
+            multiply_cell(job->s, &m->down_proj, rows_of(m, job->gate, job->narrow), g,
+                          block * g.row_tasks + stretch);
+        if (n < job->addable) add_outputs(job, m, first, width);
+    }
 }
 
-static void add_wave(moe_job *job) {
+static void compute_wave(moe_job *job, int experts) {
     sweep *s = job->s;
-    int tasks = 0, max_count = 0;
+    const member *busiest = NULL;
+    int tasks = 0;
     for (member *m = job->members; m < job->members + job->size; m++) {
-        m->inner = grid_of(&m->up_proj, m->count, CEIL_DIV(s->size.threads, job->size));
+        m->inner = (grid){0};
+        if (m->status != IN_WAVE) continue;
+        m->inner = grid_of(&m->up_proj, m->count, CEIL_DIV(s->size.threads, experts));
         tasks += m->inner.tasks;
-        max_count = MAX(max_count, m->count);
+        if (!busiest || m->count > busiest->count) busiest = m;
     }
     job->outer =
-        grid_of(&job->members->down_proj, max_count, s->size.threads * OUTER_TASKS_PER_THREAD);
+        grid_of(&busiest->down_proj, busiest->count, s->size.threads * OUTER_TASKS_PER_THREAD);
+    while (job->addable < job->size && job->members[job->addable].status != WAITING) job->addable++;
     parallel(s, tasks, inner_task, job);
     parallel(s, job->outer.row_tasks, outer_task, job);
+    job->added = job->addable;
 }
 
-/* ---- Gathering a wave ---- */
+/* ---- Groups and waves ---- */
 
 enum { GATE, UP, DOWN };
 
@@ -131,59 +146,89 @@ static matrix expert_matrix(const k3_moe *w, const expert_slot *slot, int which,
     return m;
 }
 
-/* Awaits the wave's next expert, and gives it its inputs. False if the sweep was halted. */
-static bool join_wave(moe_job *job, int id, int first_row, rows x) {
+static void join_wave(moe_job *job, int n, const expert_slot *slot) {
     sweep *s = job->s;
-    const expert_slot *slot = experts_ahead(s->engine->experts, job->size);
-    for (int i = 0; slot && i < slot->read_count; i++)
-        if (!await_read(s, &slot->reads[i], s->size.threads)) return false;
-    k3_result inspection = experts_inspect(s->engine->experts, job->size);
-    if (inspection.status != K3_OK) {
-        fail(s, inspection);
-        return false;
-    }
+    const k3_result inspection = experts_inspect(s->engine->experts, job->first + n);
+    if (inspection.status != K3_OK) fail(s, inspection);
 
     const int inputs = s->shape->expert_inputs, width = s->shape->expert_width;
     const k3_moe *w = job->routed.w;
-    job->members[job->size++] = (member){
-        .id = id,
-        .first_row = first_row,
-        .count = job->routed.users[id],
-        .gate_proj = expert_matrix(w, slot, GATE, width, inputs),
-        .up_proj = s->shape->interleaved ? expert_matrix(w, slot, GATE, 2 * width, inputs)
-                                         : expert_matrix(w, slot, UP, width, inputs),
-        .down_proj = expert_matrix(w, slot, DOWN, inputs, width),
-    };
-    for (int position = 0, i = first_row; position < s->size.positions; position++) {
-        if (!has_chosen(&job->routed, position, id)) continue;
-        memcpy(row(job->narrow, i), row(x, position), (size_t)inputs * sizeof(float));
-        job->positions[i++] = position;
-    }
-    return true;
+    member *m = &job->members[n];
+    m->status = IN_WAVE;
+    m->gate_proj = expert_matrix(w, slot, GATE, width, inputs);
+    m->up_proj = s->shape->interleaved ? expert_matrix(w, slot, GATE, 2 * width, inputs)
+                                       : expert_matrix(w, slot, UP, width, inputs);
+    m->down_proj = expert_matrix(w, slot, DOWN, inputs, width);
 }
 
-/* From the first of `left` ids. False if the sweep was halted. */
-static bool gather_wave(moe_job *job, const int *ids, int left, rows x) {
-    int used = job->size = 0;
-    do {
-        if (!join_wave(job, *ids, used, x)) return false;
-        used += job->routed.users[*ids++];
-    } while (job->size < MIN(left, WAVE_EXPERTS) &&
-             used + job->routed.users[*ids] <= job->capacity &&
-             experts_may_join(job->s->engine->experts, job->size));
-    return true;
+/* Returns how many experts have joined. */
+static int gather_wave(moe_job *job) {
+    int joined = 0;
+    for (int n = job->added; n < job->size; n++) {
+        if (job->members[n].status != WAITING) continue;
+        const expert_slot *slot = experts_take(job->s->engine->experts, job->first + n);
+        if (!slot) continue;
+        join_wave(job, n, slot);
+        joined++;
+    }
+    return joined;
+}
+
+static void release_wave(moe_job *job) {
+    for (int n = 0; n < job->size; n++) {
+        if (job->members[n].status != IN_WAVE) continue;
+        job->members[n].status = COMPUTED;
+        experts_release(job->s->engine->experts, job->first + n);
+    }
+}
+
+static void await_next_expert(moe_job *job) {
+    sweep *s = job->s;
+    const expert_slot *slot = experts_need(s->engine->experts, job->first + job->added);
+    if (!slot) fail(s, (k3_result){.status = K3_NO_MEMORY});
+    for (int i = 0; !halted(s) && i < slot->read_count; i++)
+        await_read(s, &slot->reads[i], s->size.threads);
+}
+
+/* Takes as many experts as fit, from `first` on, and gives each its inputs. */
+static void form_group(moe_job *job, rows x) {
+    const sweep *s = job->s;
+    const routing *r = &job->routed;
+    int used = 0;
+    job->size = job->added = job->addable = 0;
+    for (int n = job->first; n < r->count && job->size < GROUP_EXPERTS; n++) {
+        const int id = r->experts[n];
+        if (used + r->users[id] > job->capacity) break;
+        job->members[job->size++] = (member){.id = id, .first_row = used, .count = r->users[id]};
+        for (int position = 0; position < s->size.positions; position++) {
+            if (!has_chosen(r, position, id)) continue;
+            memcpy(row(job->narrow, used), row(x, position),
+                   (size_t)s->shape->expert_inputs * sizeof(float));
+            job->positions[used++] = position;
+        }
+    }
+}
+
+static void compute_group(moe_job *job) {
+    while (job->added < job->size && !halted(job->s)) {
+        const int experts = gather_wave(job);
+        if (experts == 0) {
+            await_next_expert(job);
+            continue;
+        }
+        compute_wave(job, experts);
+        if (!halted(job->s)) release_wave(job); /* or a damaged expert would be cached */
+    }
 }
 
 /* ---- The layer ---- */
 
 static void sum_experts(moe_job *job, rows x) {
     sweep *s = job->s;
-    const routing *r = &job->routed;
     memset(job->sum.data, 0, (size_t)s->size.positions * job->sum.stride * sizeof(float));
-    for (int done = 0; done < r->count && !halted(s); done += job->size) {
-        if (!gather_wave(job, r->experts + done, r->count - done, x)) return;
-        add_wave(job);
-        experts_release(s->engine->experts, job->size);
+    for (job->first = 0; job->first < job->routed.count && !halted(s); job->first += job->size) {
+        form_group(job, x);
+        compute_group(job);
     }
 }
 
@@ -206,6 +251,7 @@ void moe(sweep *s, const k3_moe *w, rows x, rows y) {
     carve(&job, &s->scratch, w, s->size);
 
     route(s, &job.routed, x);
+    prefetch_experts(s, EARLY, blocks_after(shape, s->layer + 1), y);
     shared_experts(&job, w, x, y); /* while the experts are read */
     if (latent) multiply(s, &w->down_proj, x, job.latent);
     sum_experts(&job, latent ? job.latent : x);

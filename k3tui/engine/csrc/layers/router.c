@@ -127,7 +127,7 @@ void route(sweep *s, routing *r, rows x) {
     if (!choose(s, r)) return;
     for (int expert = 0, n = 0; n < r->count; expert++)
         if (r->users[expert]) r->experts[n++] = expert;
-    experts_begin(s->engine->experts, s->layer, r->experts, r->count);
+    experts_begin(s->engine->experts, s->layer, r->experts, r->count, r->users, s->size.positions);
     record(s, r);
 }
 
@@ -169,22 +169,31 @@ static bool needs_most(const sweep *s, const k3_moe *w) {
     return s->size.positions * s->shape->chosen >= 2 * w->router.rows;
 }
 
-void prefetch_experts(sweep *s, int blocks, rows x) {
-    int layer = s->layer;
+void prefetch_measure(arena *a, const k3_layer *layers, batch_shape size) {
+    const k3_moe *widest = &layers->moe;
+    for (const k3_layer *w = layers; w < layers + size.shape->layers; w++)
+        if (w->moe.router.rows > widest->router.rows) widest = &w->moe;
+    routing_carve(a, widest, size);
+    residual_measure(a, size);
+}
+
+void prefetch_experts(sweep *s, prefetch_stage stage, int blocks, rows x) {
+    int layer = stage == EARLY ? s->layer + 1 : s->layer;
     const k3_layer *w = &s->engine->model->layers[layer];
     for (; layer < s->shape->layers && !w->moe.router.rows; w++) layer++;
-    expert_cache *cache = s->engine->experts;
-    if (layer == s->shape->layers || !experts_want_prefetch(cache, layer)) return;
+    expert_loader *loader = s->engine->experts;
+    if (halted(s) || layer == s->shape->layers) return;
+    if (!experts_want_prefetch(loader, layer, stage)) return;
 
     const arena before = s->scratch;
     routing r = routing_carve(&s->scratch, &w->moe, s->size);
     if (needs_most(s, &w->moe)) { /* prefetch those that are used first */
         for (; r.count < w->moe.router.rows; r.count++) r.experts[r.count] = r.count;
-        experts_prefetch(cache, layer, r.experts, r.count);
+        experts_prefetch(loader, layer, stage, r.experts, r.count);
     } else if (is_pinned(s, &w->moe.router)) {
         residual_read(s, &w->feed_forward, blocks, x);
         multiply_early(s, &w->moe.router, x, r.shares);
-        if (choose(s, &r)) experts_prefetch(cache, layer, r.experts, r.count);
+        if (choose(s, &r)) experts_prefetch(loader, layer, stage, r.experts, r.count);
     }
     s->scratch = before;
 }

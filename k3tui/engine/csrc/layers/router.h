@@ -24,7 +24,9 @@ static inline bool has_chosen(const routing *r, int position, int expert) {
 }
 
 /* Starts reading the experts that the next router is likely to choose, by trying it on the
- * residuals so far, with so many blocks. It overwrites x, and changes no result. */
-void prefetch_experts(sweep *s, int blocks, rows x);
+ * residuals so far, with so many blocks. At the EARLY stage, this layer's router has already
+ * chosen. It overwrites x, and changes no result. */
+void prefetch_experts(sweep *s, prefetch_stage stage, int blocks, rows x);
+void prefetch_measure(arena *a, const k3_layer *layers, batch_shape size);
 
 #endif

@@ -100,7 +100,7 @@ static void work(thread_pool *pool, int thread) {
 static void *worker(void *argument) {
     thread_pool *pool = argument;
     int thread = ATOMIC_ADD(&pool->enrolled, 1);
-    thread_lower_priority();
+    thread_defer_to_sleepers();
     for (long sleep_ns = MIN_SLEEP_NS; !ATOMIC_GET(&pool->closing); work(pool, thread)) {
         if (await_work(pool)) {
             sleep_ns = MAX(sleep_ns - sleep_ns / 16, MIN_SLEEP_NS);

@@ -1,10 +1,12 @@
 #include "system/system.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -16,7 +18,7 @@
 #define st_ctim st_ctimespec
 #endif
 
-enum { HUGE_PAGE = 2 << 20, STACK_BYTES = 1 << 20, NICENESS = 10 };
+enum { HUGE_PAGE = 2 << 20, STACK_BYTES = 1 << 20, TIME_SLICE_NS = 5000000 };
 
 static int64_t nanoseconds(struct timespec time) {
     return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
@@ -69,9 +71,21 @@ void pages_trim(uint8_t *pages, size_t keep, size_t bytes) {
 #endif
 }
 
-void thread_lower_priority(void) {
-#ifdef __linux__ /* only here is niceness a thread's own */
-    setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, (id_t)getpid()) + NICENESS);
+/* From Linux 6.12, a thread that wakes preempts one that has asked for longer time slices. Before
+ * 6.6 it did so anyway, as it does on macOS. */
+void thread_defer_to_sleepers(void) {
+#ifdef __linux__
+    struct { /* the kernel's sched_attr, which few C libraries declare */
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t runtime, deadline, period;
+    } attributes = {0};
+    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0) return;
+    attributes.runtime = getenv("SLICE") ? atoi(getenv("SLICE")) * 1000 : TIME_SLICE_NS;
+    if (getenv("NICE")) attributes.nice = atoi(getenv("NICE"));
+    if (attributes.policy == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &attributes, 0);
 #endif
 }
 

@@ -35,8 +35,9 @@ void pages_free(uint8_t *pages, size_t bytes);
 void pages_trim(uint8_t *pages, size_t keep, size_t bytes);
 
 /* For a thread that computes: lets the process's other threads have its core the moment they wake.
- * A reader that waits for a core leaves the disk idle, and typing lags too. */
-void thread_lower_priority(void);
+ * A reader that waits for a core leaves the disk idle, and typing lags too. Its share of the cores
+ * stays as it is: with a lower priority, any busy program would starve it. */
+void thread_defer_to_sleepers(void);
 
 /* Starts a thread that leaves every signal to the caller's threads. */
 bool thread_start(pthread_t *thread, void *(*body)(void *), void *argument);

@@ -1,51 +1,54 @@
-/* Routed experts on their way from disk, and a least-recently-used cache of them for each layer.
- * (One cache for all layers would never hit until it held a whole token's experts.) */
+/* Brings each layer the routed experts that it has chosen, and prefetches those of the next. */
 #ifndef K3_EXPERTS_H
 #define K3_EXPERTS_H
 
-#include "weights/reader.h"
+#include "weights/expert_slot.h"
 
-typedef struct expert_cache expert_cache;
+typedef struct expert_loader expert_loader;
 
-/* One expert in memory, once all its reads are done. Tensors that adjoin on disk share a read. */
-typedef struct expert_slot {
-    const uint8_t *data[K3_MAX_EXPERT_SPANS]; /* NULL for a span that it lacks */
-    request reads[K3_MAX_EXPERT_SPANS];
-    int read_count;
+expert_loader *experts_new(const k3_model *model, reader *source, k3_counters *counters);
+void experts_free(expert_loader *l);
 
-    uint8_t *pages;
-    int64_t last_used;
-    bool cached;
-    struct expert_slot *next_spare;
-} expert_slot;
+/* Both forget the experts that were on their way. */
+void experts_reset(expert_loader *l);
+void experts_set_plan(expert_loader *l, const k3_plan *plan);
 
-expert_cache *experts_new(const k3_model *model, reader *source, k3_counters *counters);
-void experts_free(expert_cache *c);
+/* As k3_expert_usage. */
+float *experts_usage(expert_loader *l);
 
-/* These two need a drained reader. The first forgets the experts that were on their way. */
-void experts_reset(expert_cache *c);
-void experts_set_plan(expert_cache *c, const k3_plan *plan);
+/* Fills about so many bytes of free cache with the most used experts. False if it read none. */
+bool experts_preload(expert_loader *l, int64_t bytes);
 
-/* Whether prefetching a layer's experts would be of use now. */
-bool experts_want_prefetch(expert_cache *c, int layer);
+/* ---- Prefetch ---- */
 
-/* Reads the first few of these while the disk is idle, if the layer's prefetches have been paying.
- * It replaces any earlier prefetch. */
-void experts_prefetch(expert_cache *c, int layer, const int *ids, int count);
+/* A layer's experts are predicted while those of the layer before are computed, and again, better,
+ * from the hidden state that those leave. */
+typedef enum { EARLY, LATE, STAGES } prefetch_stage;
 
-/* Starts reading the experts that a layer will use, in the order given. `ids` must last until the
- * final experts_release. */
-void experts_begin(expert_cache *c, int layer, const int *ids, int count);
+/* Whether predicting a layer's experts would be of use now. */
+bool experts_want_prefetch(expert_loader *l, int layer, prefetch_stage stage);
 
-/* Number n of the layer's unreleased experts; or NULL if there is no memory for it. */
-const expert_slot *experts_ahead(expert_cache *c, int n);
+/* Reads the first few of these while the disk is idle, if such predictions have been paying. It
+ * replaces any earlier prediction. */
+void experts_prefetch(expert_loader *l, int layer, prefetch_stage stage, const int *ids, int count);
 
-/* Whether expert n is in memory, and can be held with those before it without idling the disk. */
-bool experts_may_join(expert_cache *c, int n);
+/* ---- The layer in hand. Its experts are known by their place n in `ids`. ---- */
 
-/* Looks for damage in expert n, once its reads are done. */
-k3_result experts_inspect(expert_cache *c, int n);
+/* Starts reading the experts that `positions` have chosen, in the order given. `users` says how
+ * many chose each expert of the layer. `ids` must last until all have been released. */
+void experts_begin(expert_loader *l, int layer, const int *ids, int count, const int *users,
+                   int positions);
 
-void experts_release(expert_cache *c, int count);
+/* The first of the unreleased experts, to be awaited; or NULL if there is no memory for it. */
+const expert_slot *experts_need(expert_loader *l, int n);
+
+/* An unreleased expert, if it is in memory and can be held with the others that have been taken
+ * without idling the disk; or else NULL. */
+const expert_slot *experts_take(expert_loader *l, int n);
+
+/* Looks for damage in an expert that has been taken. */
+k3_result experts_inspect(expert_loader *l, int n);
+
+void experts_release(expert_loader *l, int n);
 
 #endif

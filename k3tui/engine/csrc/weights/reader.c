@@ -317,7 +317,7 @@ void reader_wake(reader *r) {
 
 void reader_settle(reader *r, const request *q) {
     pthread_mutex_lock(&r->lock);
-    while (q->running) pthread_cond_wait(&r->ended, &r->lock);
+    while (q->queued || q->running) pthread_cond_wait(&r->ended, &r->lock);
     pthread_mutex_unlock(&r->lock);
 }
 

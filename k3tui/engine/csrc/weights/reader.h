@@ -54,7 +54,7 @@ void reader_resume(reader *r, request *q, read_purpose purpose);
 bool reader_wait(reader *r, const request *q, const int *halt);
 void reader_wake(reader *r);
 
-/* Sleeps until no piece of a cancelled request is running. */
+/* Sleeps until no piece of a request is queued or running. */
 void reader_settle(reader *r, const request *q);
 
 /* Cancels every request. */

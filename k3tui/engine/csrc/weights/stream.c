@@ -147,6 +147,26 @@ bool stream_set_plan(tile_stream *s, const k3_plan *plan) {
     return whole;
 }
 
+/* A tile that cannot be read is left empty, for a sweep to try again and report. */
+bool stream_preload(tile_stream *s, int64_t bytes) {
+    int end = 0, filled = 0;
+    for (; end < s->tile_count && bytes > 0; end++) {
+        tile *t = &s->tiles[end];
+        if (!t->pinned || ATOMIC_GET(&t->read.state) != READ_IDLE) continue;
+        reader_submit(s->source, &t->read);
+        bytes -= t->read.span.bytes;
+        filled++;
+    }
+    for (tile *t = s->tiles; t < s->tiles + end; t++) {
+        if (!t->pinned || t->in_window) continue;
+        reader_settle(s->source, &t->read);
+        if (ATOMIC_GET(&t->read.state) == READ_DONE) continue;
+        ATOMIC_SET(&t->read.state, READ_IDLE);
+        filled--;
+    }
+    return filled > 0;
+}
+
 /* ---- Making and freeing ---- */
 
 tile_stream *stream_new(const k3_model *model, reader *source) {

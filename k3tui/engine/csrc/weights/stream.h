@@ -18,6 +18,9 @@ void stream_reset(tile_stream *s);
 /* False if memory ran out; the stream then needs another plan before it is used. */
 bool stream_set_plan(tile_stream *s, const k3_plan *plan);
 
+/* Reads about so many bytes of the pinned tiles that are still empty. False if it filled none. */
+bool stream_preload(tile_stream *s, int64_t bytes);
+
 typedef struct {
     int first, end;
 } tile_range;

@@ -26,10 +26,10 @@ def _qwen(
     }
 
 
-STARTER_MODEL = "smollm2"  # the quickest to try after the demo
-LAPTOP_MODEL = "ling-tiny"  # the one of K3's kind that is useful on a laptop
+STARTER_MODEL = "granite"  # the one to try after the demo
+LAPTOP_MODEL = "gpt-oss-20b"  # the one for daily use on a laptop
 RELEASES = {
-    STARTER_MODEL: Release(
+    "smollm2": Release(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         269 * MB,
         shapes.SMOLLM2,
@@ -43,14 +43,14 @@ RELEASES = {
         revision="31b70e2e869a7173562077fd711b654946d38674",
         verified=True,
     ),
-    "granite": Release(
+    STARTER_MODEL: Release(
         "ibm-granite/granite-3.1-1b-a400m-instruct",
         2.67 * GB,
         shapes.GRANITE,
         revision="0da7a48b0276d500ce5922fd2b33944091fc6c09",
         verified=True,
     ),
-    "gpt-oss-20b": Release(
+    LAPTOP_MODEL: Release(
         "openai/gpt-oss-20b",
         13.76 * GB,
         shapes.gpt_oss(24, 32),
@@ -64,7 +64,7 @@ RELEASES = {
         mxfp4=True,
         revision="b5c939de8f754692c1647ca79fbf85e8c1e70f8a",
     ),
-    LAPTOP_MODEL: Release(
+    "ling-tiny": Release(
         "inclusionAI/Ling-3.0-tiny",
         15.8 * GB,
         shapes.LING_TINY,

@@ -16,7 +16,7 @@ from k3tui.storage.pack import default_pack_folder
 
 RECOMMENDED = {
     STARTER_MODEL: "a real model, for a quick first try",
-    LAPTOP_MODEL: "of K3's kind, for a laptop",
+    LAPTOP_MODEL: "a reasoning model, for a laptop",
 }
 
 

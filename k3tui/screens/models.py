@@ -12,10 +12,10 @@ from k3tui.widgets.fields import LineField
 
 GETTING_A_MODEL = """\
 For a real model, run one of these in a shell:
-  k3tui download smollm2    269 MB: try this one first
-  k3tui download ling-tiny  15.8 GB, for a laptop; tested on stand-ins only
-  k3tui download kimi-k3    1.56 TB; tested on stand-ins only
-  k3tui doctor              more models, what fits here, and how fast"""
+  k3tui download granite      2.7 GB: try this one first
+  k3tui download gpt-oss-20b  14 GB, for a laptop; tested on stand-ins only
+  k3tui download kimi-k3      1.56 TB; tested on stand-ins only
+  k3tui doctor                more models, what fits here, and how fast"""
 
 
 class ModelScreen(Dialog[str]):

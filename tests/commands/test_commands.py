@@ -59,7 +59,7 @@ def test_doctor_with_a_model(cli):
 def test_doctor_leads_to_the_first_real_model_or_to_the_one_asked_for(cli, monkeypatch):
     monkeypatch.setattr("k3tui.diagnostics.doctor.free_space", lambda _: 20_000 * MB)
     out = cli("doctor").out
-    assert re.findall(r"^  k3tui download (\S+)", out, re.MULTILINE) == ["smollm2", "ling-tiny"]
+    assert re.findall(r"^  k3tui download (\S+)", out, re.MULTILINE) == ["granite", "gpt-oss-20b"]
     assert re.search(r"^qwen3-4b +8.04 GB +enough", out, re.MULTILINE)
     assert re.search(r"^qwen3-32b +65.5 GB +94.1 GB short", out, re.MULTILINE)
     assert cli("doctor", "qwen3-4b").out.endswith("k3tui download qwen3-4b\n")

@@ -78,12 +78,14 @@ class Sampling:
         if self.temperature == 0:
             return int(logits.argmax())
         chances = probabilities(logits, self.temperature)
+        if not (self.top_k or self.min_p or self.top_p < 1):
+            return _pick(np.cumsum(chances.astype(np.float64)), seed, position)
         ids = self._candidates(logits, chances)
-        running = np.cumsum(chances[ids], dtype=np.float64)
+        running = np.cumsum(chances[ids].astype(np.float64))
         if self.top_p < 1:
             share = self.top_p * (running[-1] if self.top_k else 1)
             running = running[: np.searchsorted(running, share) + 1]
-        return int(ids[np.searchsorted(running, _uniform(seed, position) * running[-1], "right")])
+        return int(ids[_pick(running, seed, position)])
 
     def _candidates(self, logits: Floats, chances: Floats) -> NDArray[np.intp]:
         """Ids that top-p cannot reach are not ranked: together they hold less than it leaves."""
@@ -139,6 +141,11 @@ def likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
     bits = (0 - logits[ids]).view(np.int32).astype(np.int64)
     ranks = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
     return np.sort(ranks << 32 | ids)[:count] & 0xFFFFFFFF
+
+
+def _pick(running: NDArray[np.float64], seed: int, position: int) -> int:
+    """Draws an index, given the running sums of the chances."""
+    return int(np.searchsorted(running, _uniform(seed, position) * running[-1], "right"))
 
 
 def _uniform(seed: int, position: int) -> float:

@@ -453,13 +453,14 @@ class Engine:
             self._size = BatchShape(context=context)
         whole = runs[0].logits is not None
         counted = self.counters().since(before)
+        filling = counted.cached_experts * self.planner.slot > self.trunk.size / 16  # new memory
         self._filled |= whole and size.logit_rows > 0
         return Sweep.counted(
             counted,
             positions=size.positions if whole else 0,
             seconds=time.monotonic() - start,
             drafted=size.drafts if whole else 0,
-            steady=steady and whole,
+            steady=steady and whole and not filling,
             attended=sum(each.attended for each in seen),
             scanned=sum(each.scanned for each in seen),
         )

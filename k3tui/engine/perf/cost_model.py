@@ -22,6 +22,10 @@ _SCORE_OPERATIONS = 100  # what the softmax of one score is worth
 # Published for K3: the prefetch hit rate of the likeliest expert, and of all that are predicted.
 _TOP_HIT_RATE = 0.92
 _MEAN_HIT_RATE = 0.63
+# Decode reads experts at this share of a disk's speed: its queue is short, and some are not used.
+_EXPERT_DISK_SHARE = 0.8
+# Misses vary from layer to layer, so reads and compute overlap only as a norm of this order says.
+_OVERLAP_NORM = 3
 
 
 class Drafts(NamedTuple):
@@ -149,7 +153,9 @@ class CostModel:
         each = max(positions // states, 1)
         used = self.locality.used(each, states)
         missed = self.locality.missed(self._cached_share(plan), each, states)
-        weights = self._compute_seconds(positions, used, plan.ring_bytes > 0)
+        expert_bytes = missed * sum(count * size for count, size in self._experts)
+        reading = plan.ring_bytes > 0 or self._is_much(expert_bytes)
+        weights = self._compute_seconds(positions, used, reading)
         attention = states * self._attention_seconds(each, pairs(self._config, each, context))
         pace = weights / self._loaded(used)  # seconds a byte
         bandwidth = rates.bandwidth
@@ -161,7 +167,7 @@ class CostModel:
         )
         for _ in range(2):  # the first round only finds how full the ring is when a sweep starts
             ring.seconds = rates.latency
-            trunk_bytes = expert_bytes = 0.0
+            trunk_bytes = 0.0
             idle_before = 0.0  # what the drives could prefetch during the last layer's experts
             for layer, size in enumerate(self._layer_bytes):
                 count, expert_size = self._experts[layer] if layer < len(self._experts) else (0, 0)
@@ -182,8 +188,22 @@ class CostModel:
                     idle_before = ring.advance(
                         multiplied * pace, streamed - early, read - hits + waiting
                     )
-                    expert_bytes += read
-        return Prediction(ring.seconds, weights + attention, trunk_bytes, expert_bytes)
+        compute = weights + attention
+        seconds = ring.seconds
+        if used < _MEAN_HIT_RATE:
+            seconds = max(seconds, self._overlapped(compute, expert_bytes))
+        return Prediction(seconds, compute, trunk_bytes, expert_bytes)
+
+    def _is_much(self, bytes_read: float) -> bool:
+        """Whether a sweep that reads so much keeps the disk and its readers at work."""
+        return bytes_read > self.token_bytes / 16
+
+    def _overlapped(self, compute: float, expert_bytes: float) -> float:
+        """The seconds of a sweep that reads experts as its routers choose them."""
+        rates = self.rates
+        speed = rates.expert_disk or _EXPERT_DISK_SHARE * rates.disk * rates.bandwidth.experts
+        powers = compute**_OVERLAP_NORM + (expert_bytes / speed) ** _OVERLAP_NORM
+        return float(powers ** (1 / _OVERLAP_NORM))
 
     def _prefetch_hits(self, spare: float, missed: float, used: float, pinned: bool) -> float:
         """How many of the `missed` bytes of experts are prefetched, given time to read `spare`.
@@ -245,11 +265,9 @@ class CostModel:
         compute = sweep.seconds - sweep.disk_wait_seconds
         if not sweep.steady or compute <= 0:  # filling memory takes time of its own
             return
-        reading = sweep.bytes_read > self.token_bytes / 16
-        if reading and sweep.disk_wait_seconds > sweep.seconds / 4:  # or else the disk idled
-            self._learn("disk", self._disk_speed(sweep))
-        elif reading:
-            self.rates.disk = max(self.rates.disk, self._disk_speed(sweep))
+        reading = self._is_much(sweep.bytes_read)
+        if reading:
+            self._learn_disk(sweep)
         if sweep.prefetches and sweep.positions == 1:
             shown = sweep.prefetch_hits / sweep.prefetches / _MEAN_HIT_RATE
             self.rates.prefetch_accuracy += _EMA_WEIGHT * (shown - self.rates.prefetch_accuracy)
@@ -262,6 +280,18 @@ class CostModel:
             self._learn("attention", operations / (share * compute))
         else:
             self._learn_weights(sweep, used, (1 - share) * compute, reading)
+
+    def _learn_disk(self, sweep: Sweep) -> None:
+        rates = self.rates
+        missed = sweep.expert_misses * max(size for _, size in self._experts)
+        if sweep.positions == 1 and missed > sweep.bytes_read / 2:
+            self._learn("expert_disk", missed / sweep.reading_seconds)
+            rates.latency = min(rates.latency, sweep.disk_wait_seconds / self._config.layers)
+            rates.disk = max(rates.disk, self._disk_speed(sweep))
+        elif sweep.disk_wait_seconds > sweep.seconds / 4:
+            self._learn("disk", self._disk_speed(sweep))
+        else:  # the disk idled
+            rates.disk = max(rates.disk, self._disk_speed(sweep))
 
     def _disk_speed(self, sweep: Sweep) -> float:
         """The drives' combined speed, as a sweep showed it, though some may have been idle."""

@@ -22,6 +22,7 @@ class Rates:
     memory: float  # bytes of weights multiplied in a second, for one position
     arithmetic: float  # operations a second, for many positions
     memory_while_reading: float = 0  # slower, since the readers share the cores; 0 if unknown
+    expert_disk: float = 0  # bytes a second of the experts that decode uses; 0 if unknown
     attention: float = 0  # operations a second, over a long context; 0 if unknown
     prefetch_accuracy: float = 1  # prefetch's hit rate, as a multiple of K3's
     bandwidth: DriveBandwidth = field(default_factory=DriveBandwidth)

@@ -12,6 +12,7 @@ typedef __m256 vector;
 enum { STACKED = 1, VECTORS = 4, POSITIONS = 3, DIRECT_POSITIONS = 3, ABREAST = 2 };
 
 INLINE vector fused(vector a, vector b, vector sum) { return _mm256_fmadd_ps(a, b, sum); }
+INLINE vector times(vector a, vector b) { return a * b; }
 INLINE vector splat(float x) { return _mm256_set1_ps(x); }
 INLINE vector splat_rows(const float *by_row) { return splat(*by_row); }
 INLINE vector load_lanes(const float *x) { return _mm256_loadu_ps(x); }
@@ -63,12 +64,14 @@ INLINE void decode_packed(const codebook *codes, __m256i table, const uint8_t *b
     join_bytes(_mm256_loadu_si256((const void *)(block + CODE_BYTES)), high, out);
 }
 
-INLINE void widen_fp8(const uint8_t *codes, vector scale, vector out[4]) {
+INLINE void widen_fp8(const uint8_t *bytes, vector scale, vector out[4]) {
+    const __m256i codes = _mm256_loadu_si256((const void *)bytes);
+    const __v16hi words[2] = {(__v16hi)_mm256_unpacklo_epi8(_mm256_setzero_si256(), codes),
+                              (__v16hi)_mm256_unpackhi_epi8(_mm256_setzero_si256(), codes)};
     UNROLL (i, 2) {
-        const __m128i bytes = _mm_loadu_si128((const void *)(codes + 16 * i));
-        const __m256i halves = (__m256i)FP8_TO_F16((__v16hu)_mm256_cvtepi8_epi16(bytes));
-        out[2 * i] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * scale;
-        out[2 * i + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * scale;
+        const __m256i halves = (__m256i)FP8_TO_F16(words[i], __v16hu);
+        out[i] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * scale;
+        out[i + 2] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * scale;
     }
 }
 

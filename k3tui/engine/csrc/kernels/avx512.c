@@ -17,6 +17,7 @@ INLINE __m512i load_four_times(const void *at) {
 }
 
 INLINE vector fused(vector a, vector b, vector sum) { return _mm512_fmadd_ps(a, b, sum); }
+INLINE vector times(vector a, vector b) { return a * b; }
 INLINE vector splat(float x) { return _mm512_set1_ps(x); }
 INLINE vector load_lanes(const float *x) { return _mm512_broadcast_f32x8(_mm256_loadu_ps(x)); }
 INLINE vector load_table(const uint8_t *table) { return (vector)load_four_times(table); }
@@ -95,12 +96,14 @@ INLINE void widen_packed(const codebook *codes, __m512i table, const cursor *row
 }
 
 INLINE void widen_fp8(const cursor *rows, vector scales, vector out[4]) {
-    const __m256i first = _mm256_loadu_si256((const void *)rows[0].values),
-                  second = _mm256_loadu_si256((const void *)rows[1].values);
-    const __m256i codes[2] = {_mm256_unpacklo_epi64(first, second),
-                              _mm256_unpackhi_epi64(first, second)};
+    const __m512i codes = _mm512_permutex2var_epi64(
+        _mm512_castsi256_si512(_mm256_loadu_si256((const void *)rows[0].values)),
+        _mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11),
+        _mm512_castsi256_si512(_mm256_loadu_si256((const void *)rows[1].values)));
+    const __v32hi words[2] = {(__v32hi)_mm512_unpacklo_epi8(_mm512_setzero_si512(), codes),
+                              (__v32hi)_mm512_unpackhi_epi8(_mm512_setzero_si512(), codes)};
     UNROLL (i, 2) {
-        const __m512i halves = (__m512i)FP8_TO_F16((__v32hu)_mm512_cvtepi8_epi16(codes[i]));
+        const __m512i halves = (__m512i)FP8_TO_F16(words[i], __v32hu);
         out[i] = _mm512_cvtph_ps(_mm512_castsi512_si256(halves)) * scales;
         out[i + 2] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1)) * scales;
     }

@@ -38,15 +38,24 @@ static inline float float_at(k3_format format, const uint8_t *values, size_t ind
  * Every processor widens F16, so a code becomes the F16 that is a 256th of its value, and the scale
  * makes up for that. The weight is their product, and joins a dot product as any other does. */
 
-/* From codes that are sign-extended to 16 bits, one or a vector of them. After the shift, bit 14
- * repeats the sign. It must be set only for NaN, the one code whose successor carries into it. */
-#define FP8_TO_F16(codes) ((codes) << 7 ^ (((codes) + 1) << 7 & 0x4000))
+/* From codes in the high bytes of signed 16-bit words, one or a vector of them. After the shift,
+ * bit 14 repeats the sign. It must be set only for NaN, the one code whose successor carries into
+ * it. */
+#define FP8_TO_F16(words, unsigned_type)                                                           \
+    ((unsigned_type)((words) >> 1) ^ (((unsigned_type)((words) >> 1) + 0x80) & 0x4000))
 
-/* What multiplies the F16s of the block that holds a weight. */
-static inline float fp8_scale(const matrix *w, size_t row, size_t col) {
+/* The scales of a row's blocks. */
+static inline const uint8_t *fp8_scales_of(const matrix *w, size_t row) {
     const size_t across = CEIL_DIV((size_t)w->cols, K3_FP8_BLOCK);
-    const size_t block = (w->first_row + row) / K3_FP8_BLOCK * across + col / K3_FP8_BLOCK;
-    return 256 * float_at(w->vector_format, w->scales, block);
+    const size_t width = w->vector_format == K3_F32 ? 4 : 2;
+    return w->scales + (w->first_row + row) / K3_FP8_BLOCK * across * width;
 }
+
+/* The scale at one of that row's columns. */
+static inline float fp8_scale(const matrix *w, const uint8_t *scales, size_t col) {
+    return float_at(w->vector_format, scales, col / K3_FP8_BLOCK);
+}
+
+enum { FP8_OVER_F16 = 256 };
 
 #endif

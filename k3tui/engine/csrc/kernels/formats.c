@@ -49,8 +49,9 @@ float matrix_at(const matrix *w, int row, int col) {
         return mxfp4_value(values[col / 2] >> (col % 2 * 4) & 15, scale);
     }
     if (w->format == K3_FP8) {
-        const uint16_t code = (uint16_t)(int8_t)values[col];
-        return f16_value((uint16_t)FP8_TO_F16(code)) * fp8_scale(w, row, col);
+        const int16_t word = (int16_t)(values[col] << 8);
+        const float scale = FP8_OVER_F16 * fp8_scale(w, fp8_scales_of(w, row), col);
+        return f16_value(FP8_TO_F16(word, uint16_t)) * scale;
     }
     if (w->format == K3_PACKED) {
         const uint8_t *block = values + (size_t)col / GROUP * BLOCK_BYTES;

@@ -21,6 +21,7 @@ INLINE vector fused(vector a, vector b, vector sum) {
                     vfmaq_f32(sum.second, a.second, b.second)};
 }
 
+INLINE vector times(vector a, vector b) { return (vector){a.first * b.first, a.second * b.second}; }
 INLINE vector splat(float x) { return (vector){vdupq_n_f32(x), vdupq_n_f32(x)}; }
 INLINE vector splat_rows(const float *by_row) { return splat(*by_row); }
 INLINE vector load_lanes(const float *x) { return (vector){vld1q_f32(x), vld1q_f32(x + 4)}; }
@@ -93,11 +94,10 @@ INLINE vector widen_f16(float16x8_t halves) {
     return (vector){vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
 }
 
-INLINE void widen_fp8(const uint8_t *bytes, float32x4_t scale, vector out[4]) {
+INLINE void widen_fp8(const uint8_t *bytes, vector scale, vector out[4]) {
     UNROLL (i, 4) {
-        const uint16x8_t codes = (uint16x8_t)vmovl_s8((int8x8_t)vld1_u8(bytes + 8 * i));
-        const vector unscaled = widen_f16((float16x8_t)FP8_TO_F16(codes));
-        out[i] = (vector){unscaled.first * scale, unscaled.second * scale};
+        const int16x8_t words = (int16x8_t)vshll_n_u8(vld1_u8(bytes + 8 * i), 8);
+        out[i] = times(widen_f16((float16x8_t)FP8_TO_F16(words, uint16x8_t)), scale);
     }
 }
 
@@ -119,7 +119,7 @@ INLINE void decode_32(k3_format format, const cursor *row, const codebook *codes
     if (format == K3_MXFP4)
         widen_mxfp4(row->values, &mxfp4_tables[*row->scales], out);
     else if (format == K3_FP8)
-        widen_fp8(row->values, table.first, out);
+        widen_fp8(row->values, table, out);
     else if (format == K3_PACKED)
         widen_packed(codes, (uint8x16_t)table.first, row->values, out);
     else

@@ -7,7 +7,7 @@
  *   ABREAST           how many vectors of coded weights one position decodes together
  *   decode_32         reads 32 columns, from which step_of gives each eight as a vector
  *   splat_rows        a vector with a value for each of its rows
- *   SETTLE, fused, splat, load_lanes, load_table, widen_8, store_totals
+ *   SETTLE, fused, times, splat, load_lanes, load_table, widen_8, store_totals
  */
 
 enum { ROWS = STACKED * VECTORS, CACHE_LINE = 64 };
@@ -20,6 +20,7 @@ INLINE void advance(k3_format format, cursor *at, size_t cols) {
 INLINE cursor cursor_at(k3_format format, const matrix *w, size_t row, size_t col) {
     cursor at = {w->values + row * w->stride, NULL};
     if (format == K3_MXFP4) at.scales = w->scales + row * (w->cols / GROUP);
+    if (format == K3_FP8) at.scales = fp8_scales_of(w, row);
     advance(format, &at, col);
     return at;
 }
@@ -74,10 +75,11 @@ INLINE void prefetch_rows(const cursor rows[ROWS], size_t lead) {
 }
 
 /* The FP8 scales of ROWS rows, at a column. */
-INLINE void load_scales(const matrix *w, int first, int apart, size_t col, vector scales[VECTORS]) {
+INLINE void load_scales(const matrix *w, const cursor rows[ROWS], size_t col,
+                        vector scales[VECTORS]) {
     float by_row[ROWS];
-    UNROLL (r, ROWS) by_row[r] = fp8_scale(w, MIN(first + r * apart, w->rows - 1), col);
-    UNROLL (v, VECTORS) scales[v] = splat_rows(by_row + v * STACKED);
+    UNROLL (r, ROWS) by_row[r] = fp8_scale(w, rows[r].scales, col);
+    UNROLL (v, VECTORS) scales[v] = times(splat_rows(by_row + v * STACKED), splat(FP8_OVER_F16));
 }
 
 /* Adds `cols` columns of ROWS rows, from `from` on, to the sums of `count` positions. If `widened`
@@ -104,7 +106,7 @@ INLINE void add_columns(k3_format format, const matrix *w, int first, size_t fro
         if (how == IN_ORDER) prefetch_in_order(format, &later);
         if (how == ROW_BY_ROW) prefetch_rows(rows, lead);
         if (format == K3_FP8 && 8 * step % K3_FP8_BLOCK == 0)
-            load_scales(w, first, apart, from + 8 * step, tables);
+            load_scales(w, rows, from + 8 * step, tables);
         UNROLL (turn, turns) {
             vector decoded[ABREAST][4];
             UNROLL (j, abreast) {
@@ -178,23 +180,30 @@ static TARGET void multiply_directly(const matrix *w, batch b) {
 
 /* ---- Many positions: bound by arithmetic, so a panel of weights is widened once for all ---- */
 
-enum { PANEL_COLS = 512, MAX_PANEL_COLS = 640, BLOCK_ROWS = 32, BLOCK_POSITIONS = 96 };
+enum { PANEL_COLS = 512, MAX_PANEL_COLS = 640, BLOCK_ROWS = 32 };
+enum { BLOCK_POSITIONS = 32 * POSITIONS }; /* processors with wider vectors have larger caches */
 enum { WHILE_WIDENING = 2 }; /* positions whose multiplies fit beside the widening's shuffles */
 
-/* The weights of a later panel. They are asked for a line at a time between the multiplies: all at
- * once, they would stall the core until memory answered. */
+/* The weights of a later panel. They are asked for a line of each row at a time, between the
+ * multiplies: all at once, they would stall the core until memory answered. */
 typedef struct {
-    const uint8_t *first;
+    const uint8_t *next, *end; /* in the first row */
     size_t stride;
-    unsigned done, lines; /* in all ROWS rows */
 } panel_prefetch;
 
 /* For the same rows, or past their end for those of the next block. */
 INLINE panel_prefetch next_panel(const matrix *w, int row, int from, int cols) {
     size_t offset =
         from + cols == w->cols ? BLOCK_ROWS * w->stride : bytes_of(w->format, from + cols);
-    unsigned lines = ROWS * (unsigned)(bytes_of(w->format, MAX(cols, PANEL_COLS)) / CACHE_LINE);
-    return (panel_prefetch){w->values + row * w->stride + offset, w->stride, 0, lines};
+    const uint8_t *first = w->values + row * w->stride + offset;
+    return (panel_prefetch){first, first + bytes_of(w->format, MAX(cols, PANEL_COLS)), w->stride};
+}
+
+INLINE void prefetch_lines(panel_prefetch *ahead) {
+    if (ahead->next >= ahead->end) return;
+    const uint8_t *line = ahead->next;
+    UNROLL (r, ROWS) prefetch(line + r * ahead->stride);
+    ahead->next += CACHE_LINE;
 }
 
 /* ROWS rows of weights, from some column on. */
@@ -231,19 +240,33 @@ INLINE void add_step(const vector *weights, const float *x, size_t x_stride, int
     }
 }
 
-INLINE void add_panel(panel w, batch b, int count, vector (*carried)[VECTORS],
-                      panel_prefetch *ahead) {
+INLINE void add_positions(panel w, batch b, int count, vector (*carried)[VECTORS],
+                          panel_prefetch *ahead) {
+    enum { STEPS = ROWS }; /* between prefetches */
     vector sums[POSITIONS][VECTORS];
     clear_sums(sums, count);
     if (!w.first) copy_sums(sums, carried, count);
-    for (int step = 0; step < w.cols / 8; step++) {
-        if (ahead && ahead->done < ahead->lines) {
-            unsigned line = ahead->done++;
-            prefetch(ahead->first + line % ROWS * ahead->stride + line / ROWS * CACHE_LINE);
-        }
-        add_step(w.weights[step], b.x + 8 * step, b.x_stride, count, sums);
+    int step = 0;
+    for (; step + STEPS <= w.cols / 8; step += STEPS) {
+        prefetch_lines(ahead);
+        UNROLL (i, STEPS)
+            add_step(w.weights[step + i], b.x + 8 * (step + i), b.x_stride, count, sums);
     }
+    for (; step < w.cols / 8; step++)
+        add_step(w.weights[step], b.x + 8 * step, b.x_stride, count, sums);
     finish_panel(w, b, count, sums, carried);
+}
+
+/* The positions from `first` on, in equal parts, since a few alone leave the multipliers idle.
+ * Inlined, it would share its registers with the loops around it. */
+static TARGET __attribute__((noinline)) void
+add_panel(panel w, batch b, int first, vector (*carried)[VECTORS], panel_prefetch ahead) {
+    for (int parts = CEIL_DIV(b.count - first, POSITIONS); parts > 0; parts--) {
+        const batch part = batch_part(b, first, CEIL_DIV(b.count - first, parts));
+        UNROLL (n, POSITIONS)
+            if (n + 1 == part.count) add_positions(w, part, n + 1, &carried[first], &ahead);
+        first += part.count;
+    }
 }
 
 /* The lanes are carried unreduced from panel to panel, which keeps the order of summation. */
@@ -260,18 +283,7 @@ static TARGET void multiply_block(const matrix *w, batch b) {
             BY_FORMAT(w->format, add_columns, w, row, from, cols, b, WHILE_WIDENING, sums, widened,
                       UNASKED);
             finish_panel(here, all, WHILE_WIDENING, sums, sums);
-
-            panel_prefetch ahead = next_panel(w, row, from, cols);
-            for (int p = WHILE_WIDENING; p < b.count; p += POSITIONS) {
-                const batch part = batch_part(all, p, POSITIONS);
-                UNROLL (n, POSITIONS) {
-                    if (n + 1 != part.count) continue;
-                    if (ahead.done < ahead.lines)
-                        add_panel(here, part, n + 1, &sums[p], &ahead);
-                    else
-                        add_panel(here, part, n + 1, &sums[p], NULL);
-                }
-            }
+            add_panel(here, all, WHILE_WIDENING, sums, next_panel(w, row, from, cols));
         }
     }
 }

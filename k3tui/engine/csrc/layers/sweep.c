@@ -73,7 +73,7 @@ void parallel(sweep *s, int tasks, task_fn *run, void *job) {
 
 enum {
     TASK_WEIGHTS = 1 << 19, /* enough that claiming a task costs nothing beside doing it */
-    TASK_POSITIONS = 96,    /* few enough that a stop never waits long for a task */
+    TASK_POSITIONS = 192,   /* few enough that a stop never waits long for a task */
     FEW_ROWS = 8,
     BLOCK_ROWS = 32 /* many positions need this many rows to pay for loading them */
 };

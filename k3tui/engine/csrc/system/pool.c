@@ -11,6 +11,9 @@
  * another thread's last task, but not a wait for the disk. */
 enum { LINGER_NS = 200000 };
 
+/* At first it does not yield, since a busy program would keep the core for a whole time slice. */
+enum { SPIN_NS = 50000 };
+
 /* A thread that shares its core with another of the pool only slows it, whether it lingers or is
  * woken for each job. So one that is displaced keeps away, for longer as that happens again. */
 enum { DISPLACED_NS = 10000, MIN_SLEEP_NS = 100000, MAX_SLEEP_NS = 10000000 };
@@ -58,13 +61,21 @@ static void sleep_until(thread_pool *pool, bool (*ready)(thread_pool *), wait_qu
     pthread_mutex_unlock(&pool->lock);
 }
 
+static bool spin_until(thread_pool *pool, bool (*ready)(thread_pool *)) {
+    for (int64_t until = clock_ns() + SPIN_NS; clock_ns() < until;)
+        if (ready(pool)) return true;
+    return false;
+}
+
 static void await_the_end(thread_pool *pool) {
+    if (spin_until(pool, is_finished)) return;
     for (int64_t until = clock_ns() + LINGER_NS; !is_finished(pool); sched_yield())
         if (clock_ns() > until) sleep_until(pool, is_finished, &pool->for_the_end);
 }
 
 /* False if the thread was displaced: it had no core while a job came and went. */
 static bool await_work(thread_pool *pool) {
+    if (spin_until(pool, has_work)) return true;
     for (int64_t now = clock_ns(), until = now + LINGER_NS; now < until;) {
         if (has_work(pool)) return true;
         const unsigned posted = ATOMIC_GET(&pool->posted);

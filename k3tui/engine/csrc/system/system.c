@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -83,8 +82,7 @@ void thread_defer_to_sleepers(void) {
         uint64_t runtime, deadline, period;
     } attributes = {0};
     if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0) return;
-    attributes.runtime = getenv("SLICE") ? atoi(getenv("SLICE")) * 1000 : TIME_SLICE_NS;
-    if (getenv("NICE")) attributes.nice = atoi(getenv("NICE"));
+    attributes.runtime = TIME_SLICE_NS;
     if (attributes.policy == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &attributes, 0);
 #endif
 }

@@ -10,7 +10,8 @@ enum {
     /* What looks like one drive may be a RAID set or a network volume, which only a deep queue
      * keeps busy. probes.py measures a drive with as many. */
     THREADS_PER_DRIVE = 32,
-    PREFETCHES_PER_DRIVE = 6, /* pieces: few, since a read that is needed must wait behind them */
+    PREFETCH_BYTES = 4
+        << 20, /* running on a drive: few, since a needed read must wait behind them */
     PIECE_BYTES = 2 << 20,
     LOOK_AHEAD = 32,         /* requests of a queue, among which a mirror may find work */
     SPEED_WINDOW = 64 << 20, /* bytes over which a drive's speed is averaged */
@@ -155,7 +156,7 @@ static k3_span next_piece(const request *q) {
 static bool start_piece(reader *r, request *q, int64_t now) {
     k3_span piece = next_piece(q);
     drive *d = soonest(r, q, piece.bytes, now);
-    if (!d->idle || (q->purpose == FOR_PREFETCH && d->running >= PREFETCHES_PER_DRIVE))
+    if (!d->idle || (q->purpose == FOR_PREFETCH && d->running_bytes >= PREFETCH_BYTES))
         return false;
     worker *w = d->idle;
     d->idle = w->next_idle;

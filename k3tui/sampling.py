@@ -79,9 +79,9 @@ class Sampling:
             return int(logits.argmax())
         chances = probabilities(logits, self.temperature)
         if not (self.top_k or self.min_p or self.top_p < 1):
-            return _pick(np.cumsum(chances.astype(np.float64)), seed, position)
+            return _pick(_running_sums(chances), seed, position)
         ids = self._candidates(logits, chances)
-        running = np.cumsum(chances[ids].astype(np.float64))
+        running = _running_sums(chances[ids])
         if self.top_p < 1:
             share = self.top_p * (running[-1] if self.top_k else 1)
             running = running[: np.searchsorted(running, share) + 1]
@@ -141,6 +141,11 @@ def likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
     bits = (0 - logits[ids]).view(np.int32).astype(np.int64)
     ranks = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
     return np.sort(ranks << 32 | ids)[:count] & 0xFFFFFFFF
+
+
+def _running_sums(chances: Floats) -> NDArray[np.float64]:
+    sums = chances.astype(np.float64)
+    return np.cumsum(sums, out=sums)  # in place, since new pages cost more than the sums
 
 
 def _pick(running: NDArray[np.float64], seed: int, position: int) -> int:

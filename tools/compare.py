@@ -1,7 +1,6 @@
 """Times k3tui against existing binaries of other engines, in alternating runs.
 
-Tokens are random, as llama-bench's are, which is the worst case for a cache of experts. With --text
-they are the model's own greedy continuation.
+Tokens are random, as llama-bench's are. With --text they are the model's own greedy continuation.
 """
 
 import argparse

@@ -2,6 +2,7 @@
 
 import mmap
 import multiprocessing
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.synchronize import Event
@@ -24,7 +25,7 @@ def _hold(available: int, ready: Event) -> None:
     while (excess := psutil.virtual_memory().available - available) > _CLOSE_ENOUGH:
         held.append(mmap.mmap(-1, min(excess, _MAX_PIECE), flags))
     ready.set()
-    _PROCESSES.Event().wait()
+    signal.pause()
 
 
 def _spin(ready: Event) -> None:

@@ -148,8 +148,6 @@ class Engine:
 
     def close(self) -> None:
         self._preloaded = None
-        with suppress(K3Error):  # closed already
-            self._save_usage()
         self._handle.close()
         self._workspace = floats(0)
 
@@ -256,12 +254,15 @@ class Engine:
     def preload(self) -> None:
         """Starts reading what the plan pins, and then the most used experts, until the next sweep.
 
-        It returns at once, and does nothing if that has been done since the last sweep or plan.
+        It also saves which experts those are, for the next start. It returns at once, and does
+        nothing if it has been called since the last sweep or plan.
         """
         if self._preloaded == self.plan:
             return
         self._preloaded = self.plan
-        self._save_usage()
+        if self._usage_changed and self.config.moe:
+            save_usage(self.checkpoint.fingerprint, self._expert_usage().copy())
+        self._usage_changed = False
         self._preload_more(self.plan)
 
     def _preload_more(self, plan: Plan) -> None:
@@ -281,11 +282,6 @@ class Engine:
         return np.frombuffer(
             ffi.buffer(lib.k3_expert_usage(self._handle.pointer), size), np.float32
         )
-
-    def _save_usage(self) -> None:
-        if self._usage_changed and self.config.moe:
-            save_usage(self.checkpoint.fingerprint, self._expert_usage().copy())
-        self._usage_changed = False
 
     # ---- Room for States and sweeps ----
 

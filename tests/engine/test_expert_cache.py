@@ -68,11 +68,17 @@ def idle_until(model, condition):
         wait_until(lambda: condition(model.engine.status()))
 
 
-def test_an_idle_worker_loads_the_trunk_and_the_experts_that_were_used_last_time():
+def idle_until_saved(model, home):
+    idle_until(model, lambda _: list(home.glob(f"**/usage/{model.fingerprint}")))
+    return next(home.glob(f"**/usage/{model.fingerprint}"))
+
+
+def test_an_idle_worker_loads_the_trunk_and_the_experts_that_were_used_last_time(home):
     with Model(QWEN3_MOE) as model:
         cold = Outcome(model, [7], 1)
         for token in [7] * 5 + [8]:
             misses(model, token)
+        idle_until_saved(model, home)
     with Model(QWEN3_MOE) as model:
         caching(model, CHOSEN)
         idle_until(model, lambda s: min(s.filled) == 1 and s.counters.cached_experts == CHOSEN)
@@ -96,7 +102,7 @@ def test_damage_that_is_met_while_idle_is_reported_by_the_next_sweep(tmp_path):
 def test_a_damaged_record_of_usage_is_passed_over(home):
     with Model(QWEN3_MOE) as model:
         expected = Outcome(model).bits
-    (record,) = home.glob("**/usage/*")
+        record = idle_until_saved(model, home)
     record.write_bytes(record.read_bytes()[:-9] + bytes([255] * 9))
     with Model(QWEN3_MOE) as model:
         assert Outcome(model).bits == expected

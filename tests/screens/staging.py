@@ -66,7 +66,8 @@ class Stage:
         rates = Rates(DISK, 1e-4, MEMORY, GB)
         monkeypatch.setattr(model, "try_machine", lambda *_: rates)
         monkeypatch.setattr("k3tui.storage.opening.open_demo", lambda *_: DEMO)
-        monkeypatch.setattr(model.CostModel, "observe", lambda *_: None)
+        for learning in ("observe", "observe_routing"):
+            monkeypatch.setattr(model.CostModel, learning, lambda *_: None)
         monkeypatch.setattr("k3tui.screens.models.known_models", dict)
         monkeypatch.setattr(Summary, "when", "2026-01-01 09:00")
         monkeypatch.setattr("k3tui.sessions.conversation.new_seed", count(2).__next__)

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import threading
 import time
 from datetime import datetime
 from pathlib import Path
@@ -77,6 +78,8 @@ def kills(cli, monkeypatch, tmp_path):
         def copying(real):
             def write(*arguments):
                 real(*arguments)
+                if threading.current_thread() is not threading.main_thread():
+                    return  # hashing goes on beside the work, so its copy would be of no one moment
                 copies.append(tmp_path / f"killed-{len(copies)}")
                 shutil.copytree(".", copies[-1])
 

@@ -1,4 +1,4 @@
-"""Block FP8, and experts that are slices of fused tensors, against the same weights stored plainly."""
+"""Block FP8 and fused experts, against the same weights stored plainly."""
 
 import json
 

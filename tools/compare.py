@@ -27,6 +27,7 @@ from tools.runs import RANDOM_TEMPERATURE, alternate, ids, json_of, prompt
 HUGE_PAGES = ("env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1")
 IN_MEMORY = ("--load-mode", "none")
 MAPPED = ("--load-mode", "mmap")
+COLIBRI_EXACT = "K3_BITS=32 K3_MLA_BITS=32 K3_HEAD_BITS=32 K3_IDOT=0"  # by default it quantises
 
 
 def output_of(*command: object) -> str:
@@ -55,7 +56,9 @@ class Comparison:
         budget = Budget(int(args.memory * GB)) if args.memory else "auto"
         with Model(args.model, budget=budget, pack=packed, threads=args.threads) as model:
             assert model.packed == packed, "run `k3tui pack` first"
-            sweeps_of(self._job(model, 0))  # fills memory, as llama-bench's first repetition does
+            # This fills memory, as llama-bench's first repetition does. If the model is to be in
+            # memory it is the same job, so that no expert is left to read.
+            sweeps_of(self._job(model, 0 if args.available or args.memory else 1))
             job = self._job(model, 1)
             start = time.perf_counter()
             sweeps = sweeps_of(job)
@@ -95,6 +98,15 @@ class Comparison:
         print(f"    {binary}:", *re.findall(r"PEAK RSS[^:]*: ([\d.]+ \w+)", result["stdout"]))
         return statistics.median(map(float, steps[-max(args.tokens, 1) :]))
 
+    def colibri(self, settings: str) -> float:
+        """Its decode, after a prompt that fills its cache. `settings` are its variables."""
+        args = self.args
+        command = ["env", f"OMP_NUM_THREADS={args.threads}", *settings.split(), args.colibri]
+        job = ("--ids", ids(args.prompt).replace(",", " "), "--ngen", args.tokens)
+        out = output_of(*command, args.model, *job)
+        print(f"    colibri {settings}:", *re.findall(r"RSS [\d.]+ GB", out))
+        return float(re.findall(r"decode: \d+ tokens in ([\d.]+)s", out)[-1]) / int(args.tokens)
+
     def llama_bench(self) -> float:
         args = self.args
         sizes = ("-p", args.prompt, "-n", 0) if self.prefill else ("-p", 0, "-n", args.tokens)
@@ -119,6 +131,9 @@ class Comparison:
         if args.packed:
             trials["k3tui, packed"] = partial(self.k3tui, True)
         trials |= {binary: partial(self.k3, binary) for binary in args.k3}
+        if args.colibri:
+            trials["colibri"] = partial(self.colibri, "")
+            trials["colibri, exact"] = partial(self.colibri, COLIBRI_EXACT)
         if args.llama_bench:
             trials["llama.cpp"] = self.llama_completion if args.text else self.llama_bench
         return trials
@@ -149,6 +164,7 @@ def main() -> None:
     parser.add_argument("--text", help="a prompt to continue, with llama-completion for llama.cpp")
     parser.add_argument("--llama-bench", metavar="BINARY")
     parser.add_argument("--gguf", help="the same model, converted for llama.cpp")
+    parser.add_argument("--colibri", metavar="BINARY", help="its kimi_k3, for decode only")
     parser.add_argument("--k3", action="append", default=[], metavar="BINARY")
     parser.add_argument("--k3-flags", default="--cache-gb 4", help="flags for kimi-k3-in-c")
     for flag, default in (("--threads", 2), ("--tokens", 6), ("--prompt", 64), ("--rounds", 3)):

@@ -28,6 +28,7 @@ _SAVE_TITLE = "\x1b[22;0t"
 _RESTORE_TITLE = "\x1b[23;0t"
 _SET_TITLE = "\x1b]0;{}\x07"
 _COMMAND_KEYS = {command.key for command in COMMANDS}
+_TYPING_SECONDS = 0.5  # after a key, for which the engine leaves a core to the interface
 _KEY_TIMEOUT_SECONDS = 1  # how long a command waits for the keys before it
 
 
@@ -70,6 +71,8 @@ class K3App(App[None]):
 
         A priority binding would overtake them, and could send a prompt to the wrong session.
         """
+        if isinstance(event, events.Key) and (model := self.controller.model):
+            model.engine.spare_core(_TYPING_SECONDS)
         if isinstance(event, events.Key) and event.key in _COMMAND_KEYS and not event.is_forwarded:
             for earlier in (self.main.prompt, self.main):
                 caught_up = asyncio.Event()

@@ -5,7 +5,7 @@ import os
 import statistics
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 
 from k3tui import Model
@@ -13,10 +13,11 @@ from k3tui.config import remember
 from k3tui.sessions.composer import Composer
 from k3tui.sessions.store import SessionStore
 from k3tui.sessions.turns import Setup, StoredToken
+from tools.pressure import busy_cores
 from tools.runs import ROOT, alternate, run
 from tools.terminal import Terminal
 
-TRANSCRIPT, KEYS, TOKENS = 20_000, 128, 40
+TRANSCRIPT, KEYS, TOKENS = 20_000, 64, 40
 PASTE = "A line of a long paste, of forty bytes.\n" * 25_000
 
 
@@ -92,11 +93,13 @@ def run_token_seconds(model: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", help="one without a tokenizer, to time the engine on")
+    parser.add_argument("--busy", action="store_true", help="time keys beside busy loops")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as os.environ["K3TUI_HOME"]:
         if not args.model:
-            echoes()
+            with busy_cores() if args.busy else nullcontext():
+                echoes()
             return
         remember({"temperature": 0, "max_tokens": TOKENS})
         trials = {

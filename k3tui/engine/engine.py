@@ -572,6 +572,11 @@ class Engine:
 
     # ---- Watching, from any thread ----
 
+    def spare_core(self, seconds: float) -> None:
+        """Computes with one thread fewer for a while, so that an interface has a core to itself."""
+        with suppress(K3Error):  # closed meanwhile
+            lib.k3_spare_core(self._handle.pointer, seconds)
+
     def counters(self) -> Counters:
         return Counters(*_COUNTED(lib.k3_count(self._handle.pointer)))
 

@@ -261,3 +261,9 @@ def test_drafts_that_would_not_pay_are_not_swept(k3, monkeypatch):
     plain = Outcome(k3, tokens=12)
     run = Outcome(k3, tokens=12, drafts=7, draft_from=PROMPT + plain.ids)
     assert not any(sweep.drafted for sweep in run.sweeps)
+
+
+def test_sparing_a_core_in_the_middle_of_sweeps(baseline):
+    with Model(K3, threads=2) as model:
+        run = Outcome(model, on_event=lambda _: model.engine.spare_core(0.002))
+    assert run.bits == baseline.bits

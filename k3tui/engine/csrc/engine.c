@@ -76,6 +76,10 @@ void k3_stop(k3_engine *e, bool set) {
 
 void k3_pause(k3_engine *e, bool set) { ATOMIC_SET(&e->pause, set); }
 
+void k3_spare_core(k3_engine *e, double seconds) {
+    pool_spare_core(e->pool, (int64_t)(seconds * 1e9));
+}
+
 k3_counters k3_count(const k3_engine *e) {
     const k3_counters *live = &e->counters;
     return (k3_counters){

@@ -325,6 +325,9 @@ int64_t k3_draft_workspace_bytes(const k3_model *model, int threads, int runs, i
 void k3_stop(k3_engine *engine, bool set);
 void k3_pause(k3_engine *engine, bool set);
 
+/* Any thread. Leaves a core to others for so long, unless the engine has only one thread. */
+void k3_spare_core(k3_engine *engine, double seconds);
+
 /* Totals since the engine opened, and how far the running sweep is. */
 typedef struct {
     int64_t trunk_bytes, expert_bytes; /* read from disk */

@@ -32,6 +32,7 @@ struct thread_pool {
     int tasks;
     unsigned posted;       /* atomic: the jobs so far */
     int closing, enrolled; /* atomic */
+    int64_t spare_until;   /* atomic: until then, one thread takes no task */
 
     /* Each claim writes the first, and each thread the second once a job. Both are atomic. */
     char before[APART];
@@ -96,12 +97,21 @@ static void wake(thread_pool *pool, wait_queue *b, int count) {
     while (count-- > 0) pthread_cond_signal(&b->change);
 }
 
+void pool_spare_core(thread_pool *pool, int64_t ns) {
+    ATOMIC_SET(&pool->spare_until, clock_ns() + ns);
+}
+
+static bool is_spared(thread_pool *pool, int thread) {
+    return thread == 1 && clock_ns() < ATOMIC_GET(&pool->spare_until);
+}
+
 /* The job's fields are read only after a claim, and a job cannot end before its tasks are reported.
  * Each thread that joins a job wakes two more while tasks are left, so the cost of waking is
  * shared, and a short job leaves most threads asleep. */
 static void work(thread_pool *pool, int thread) {
     int done = 0;
-    for (int left; (left = ATOMIC_ADD(&pool->unclaimed, -1)) >= 0; done++) {
+    for (int left; !is_spared(pool, thread) && (left = ATOMIC_ADD(&pool->unclaimed, -1)) >= 0;
+         done++) {
         if (done == 0 && left > 0) wake(pool, &pool->for_work, MIN(left, 2));
         pool->run(pool->job, pool->tasks - 1 - left, thread);
     }
@@ -113,7 +123,9 @@ static void *worker(void *argument) {
     int thread = ATOMIC_ADD(&pool->enrolled, 1);
     thread_defer_to_sleepers();
     for (long sleep_ns = MIN_SLEEP_NS; !ATOMIC_GET(&pool->closing); work(pool, thread)) {
-        if (await_work(pool)) {
+        if (is_spared(pool, thread)) {
+            nanosleep(&(struct timespec){.tv_nsec = MAX_SLEEP_NS}, NULL);
+        } else if (await_work(pool)) {
             sleep_ns = MAX(sleep_ns - sleep_ns / 16, MIN_SLEEP_NS);
         } else {
             nanosleep(&(struct timespec){.tv_nsec = sleep_ns}, NULL);

@@ -3,6 +3,8 @@
 #ifndef K3_POOL_H
 #define K3_POOL_H
 
+#include <stdint.h>
+
 typedef struct thread_pool thread_pool;
 
 /* `thread` is below the pool's size, and picks that thread's scratch memory. */
@@ -12,5 +14,8 @@ typedef void task_fn(void *job, int task, int thread);
 thread_pool *pool_new(int threads);
 void pool_free(thread_pool *pool);
 void pool_run(thread_pool *pool, int tasks, task_fn *run, void *job);
+
+/* Any thread. Has one of the pool's own threads sleep for so long, once its task is done. */
+void pool_spare_core(thread_pool *pool, int64_t ns);
 
 #endif

@@ -165,6 +165,15 @@ _ROUTING = [
         const=True,
     ),
 ]
+_LISTENING: list[Entry] = [
+    Argument("--host ADDRESS", str, "to listen on: 127.0.0.1", default="127.0.0.1"),
+    Argument("--port N", parse_integer, "8080, or 0 for any that is free", default=8080),
+    OneOf(
+        Argument("--api-key KEY", str, "that clients must send; or set K3TUI_API_KEY"),
+        _switch("--no-api-key", "serve other machines without one"),
+    ),
+    _repeated("--allow-host NAME", str, "also answer to this name", default=[]),
+]
 
 # ---- The commands ----
 
@@ -174,6 +183,7 @@ _APP = Command(
     _switch("-c/--continue", "open the latest session", dest="resume"),
     Argument("--session NAME", _text, "open the session with this title or number"),
     _switch("--chat", "start in chat mode"),
+    Group("serving", _switch("--serve", "also serve the open model over HTTP"), *_LISTENING),
     _ENGINE,
 )
 
@@ -252,13 +262,8 @@ _RUN = Command(
 _SERVE = Command(
     "serve the model to OpenAI-compatible clients",
     *_model(),
-    Argument("--host ADDRESS", str, "to listen on: 127.0.0.1", default="127.0.0.1"),
-    Argument("--port N", parse_integer, "8080, or 0 for any that is free", default=8080),
-    OneOf(
-        Argument("--api-key KEY", str, "that clients must send; or set K3TUI_API_KEY"),
-        _switch("--no-api-key", "serve other machines without one"),
-    ),
-    _repeated("--allow-host NAME", str, "also answer to this name", default=[]),
+    *_LISTENING,
+    _switch("--allow-control", "let text that spells a control token become it, by default"),
     _NO_CACHE,
     _ENGINE,
 )

@@ -1,6 +1,7 @@
 """The box in which prompts are typed."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -30,6 +31,8 @@ class PromptBox(TextField):
         super().__init__(value)
         self.sent_prompts: list[str] = []
         self.completions: list[str] = []
+        # Given a whole draft that starts with a slash, it returns the drafts that it may become.
+        self.slash_completer: Callable[[str], list[str]] = lambda draft: []
         self._steps_back = 0
         self._unsent = ""  # what was typed before the user went back through `sent_prompts`
 
@@ -45,6 +48,11 @@ class PromptBox(TextField):
 
     def _complete(self) -> None:
         """Completes the `@path` at the cursor, and lists any further choices in `completions`."""
+        drafts = self.slash_completer(self.value) if self.text.startswith("/") else []
+        if drafts:
+            self.set_value(drafts[0])
+            self.completions = drafts[1:]
+            return
         row, column = self.cursor_location
         start, paths = completions(self.document[row][:column])
         prefix = os.path.commonprefix(paths)  # noqa: RUF071

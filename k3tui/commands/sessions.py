@@ -3,13 +3,13 @@
 import sys
 from argparse import Namespace
 from contextlib import closing
-from pathlib import Path
 
 from k3tui.commands.shared.console import Console, print_table
 from k3tui.errors import UsageError
 from k3tui.sessions.export import export, export_to, format_for
 from k3tui.sessions.processes import delete_session
 from k3tui.sessions.store import SessionStore, Summary
+from k3tui.units import format_time
 
 
 def main(args: Namespace) -> int:
@@ -43,5 +43,16 @@ def _print_list(summaries: list[Summary], console: Console) -> None:
     if not summaries:
         console.note("No sessions found.")
         return
-    rows = [(s.id, s.when, s.turns, s.tokens, Path(s.model).name, s.title) for s in summaries]
-    print_table([("Number", "Updated", "Turns", "Tokens", "Model", "Title"), *rows])
+    rows = [
+        (s.id, s.when, s.turns, s.branches, s.tokens, s.model_names, _speeds(s), s.title)
+        for s in summaries
+    ]
+    heading = ("Number", "Updated", "Turns", "Branches", "Tokens", "Model", "A token", "Title")
+    print_table([heading, *rows])
+
+
+def _speeds(summary: Summary) -> str:
+    """The mean time of a token for each of its models, or a dash where that was not measured."""
+    times = {part.model: part.seconds_per_token for part in summary.usage}
+    seconds = map(times.get, summary.models)
+    return ", ".join("-" if each is None else format_time(each) for each in seconds)

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial, wraps
-from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
 from textual import work
@@ -18,6 +17,7 @@ from textual.message import Message
 from textual.screen import Screen
 from textual.widgets import OptionList, Static
 
+from k3tui.catalog.names import short_name
 from k3tui.errors import K3Error, UsageError
 from k3tui.screens.alternatives import AlternativeScreen
 from k3tui.screens.commands import COMMANDS, HELP_HINT, SEARCH_HINTS, key_hints
@@ -206,7 +206,7 @@ class MainScreen(Screen[None]):
 
     def _draw_heading(self) -> None:
         controller = self.controller
-        model = Path(controller.model.name).name if controller.model else ""
+        model = short_name(controller.model.name) if controller.model else ""
         parts = [model, controller.setup.mode, controller.session.title]
         about = Content.styled(" · ", MUTED).join(Content(one_line(p)) for p in parts if p)
         badge = (" k3tui ", "bold $background on $primary")
@@ -707,8 +707,7 @@ class MainScreen(Screen[None]):
     async def action_models(self) -> None:
         controller = self.controller
         current = controller.model.name if controller.model else None
-        used_before = [summary.model for summary in controller.store.summaries()]
-        name = await ask(self.app, ModelScreen(current, used_before))
+        name = await ask(self.app, ModelScreen(current, controller.store.models()))
         if not name or name == current:
             return
         if self._loading or controller.runner.working:

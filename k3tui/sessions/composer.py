@@ -179,6 +179,7 @@ class Composer:
             seed=seed,
             kept=kept if kept < len(before) else None,
             images=images,
+            fingerprint=self._model.fingerprint,
         )
 
     def import_job(self, job: Job) -> list[Turn]:
@@ -271,6 +272,7 @@ class Composer:
             samplings = old.samplings if tokens == old.tokens else old.samplings[:1]
             new = replace(new, tokens=tokens, finish=old.finish, samplings=samplings)
             new.attached = old.attached
+            new.usage = old.usage
             turns.append(new)
         return turns
 

@@ -67,12 +67,38 @@ _WORK_AND_SETTINGS = (
         PRIMARY KEY (session, sha256)
     )""",
 )
+_USAGE_AND_LIMITS = (
+    """CREATE TABLE usage (
+        turn INTEGER NOT NULL REFERENCES turns ON DELETE CASCADE,
+        place INTEGER NOT NULL,
+        model BLOB NOT NULL,
+        tokens INTEGER NOT NULL,
+        timed INTEGER NOT NULL,
+        seconds REAL NOT NULL,
+        PRIMARY KEY (turn, place)
+    ) WITHOUT ROWID""",
+    # Only a session's last model was stored. It cannot have generated a reply in another
+    # vocabulary than the newest turn's, nor one without scores, which was imported or re-encoded.
+    """INSERT INTO usage
+        SELECT turns.id, 0, model, count(*), 0, 0
+        FROM sessions JOIN turns ON session = sessions.id JOIN tokens ON turn = turns.id
+        WHERE vocabulary = (
+            SELECT vocabulary FROM turns WHERE session = sessions.id ORDER BY id DESC LIMIT 1)
+        GROUP BY turns.id HAVING count(logprob)""",
+    "ALTER TABLE turns ADD COLUMN fingerprint TEXT NOT NULL DEFAULT ''",
+    """UPDATE turns SET fingerprint = coalesce(
+        (SELECT fingerprint FROM sessions WHERE sessions.id = session), '')""",
+    "ALTER TABLE turns ADD COLUMN dropped INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE queue ADD COLUMN refusal TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE sessions ADD COLUMN deadline REAL",
+)
 # What turns each version into the next. A new file is version 0, and takes the same steps.
 _MIGRATIONS = (
     _FIRST_TABLES,
     ("ALTER TABLE turns ADD COLUMN kept INTEGER",),
     _WORK_AND_SETTINGS,
     ("ALTER TABLE sessions ADD COLUMN identity TEXT NOT NULL DEFAULT ''",),
+    _USAGE_AND_LIMITS,
 )
 VERSION = len(_MIGRATIONS)
 

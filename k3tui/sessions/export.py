@@ -18,6 +18,7 @@ _TURN_KEYS = (
     "prompt",
     "attached",
     "kept",
+    "dropped",
     "prompt_ids",
     "reasoning",
     "answer",
@@ -41,18 +42,22 @@ def export_to(path: Path, session: Session, form: str) -> None:
 
 
 def _text(session: Session, form: str) -> str:
-    chat = any(turn.setup.chat for turn in session.path)
-    if not chat:
-        text = "".join(turn.shown_prompt + turn.answer for turn in session.path)
-        return f"# {session.title}\n\n{text}\n" if form == "markdown" else f"{text}\n"
-    parts = [("System", session.path[0].setup.system)]
-    for turn in session.path:
+    path, markdown = session.path, form == "markdown"
+    if not any(turn.setup.chat for turn in path):
+        text = "".join(turn.shown_prompt + turn.answer for turn in path)
+        if not markdown:
+            return f"{text}\n"
+        bylines = "".join(f"\n*{turn.byline}*\n" for turn in path if turn.byline)
+        return f"# {session.title}\n\n{text}\n{bylines}"
+    parts = [("System", path[0].setup.system)]
+    for turn in path:
+        byline = turn.byline and (f"*{turn.byline}*" if markdown else f"[{turn.byline}]")
         parts += [
             ("User", turn.shown_prompt),
             ("Reasoning", turn.reasoning),
-            ("Assistant", turn.answer),
+            ("Assistant", "\n\n".join(filter(None, [turn.answer, byline]))),
         ]
-    if form == "markdown":
+    if markdown:
         return f"# {session.title}\n" + "".join(f"\n## {who}\n\n{t}\n" for who, t in parts if t)
     return "\n".join(f"{who}:\n{text}\n" for who, text in parts if text)
 
@@ -78,6 +83,11 @@ def _turn(turn: Turn) -> dict[str, Any]:
     described = {key: getattr(turn, key) for key in _TURN_KEYS} | turn.setup.as_json()
     drawn = [{"from_token": place, **asdict(sampling)} for place, sampling in turn.samplings]
     described |= {"sampling": drawn[0] if drawn else None, "sampling_changes": drawn[1:]}
+    described["model"] = turn.model or None
+    described["usage"] = [
+        {"model": part.model, "tokens": part.tokens, "seconds_per_token": part.seconds_per_token}
+        for part in turn.usage
+    ]
     if turn.images:
         described["images"] = [
             {

@@ -1,5 +1,6 @@
 """A reply that is being generated: storing its tokens, and saying how far it has come."""
 
+import time
 from dataclasses import replace
 
 from k3tui.generation.events import Finished, Token
@@ -22,6 +23,8 @@ class Recorder:
         self.turn = turn
         self.job = job
         self._held: list[Token] = []  # their text may be the start of a stop string
+        self._seconds: list[float | None] = []  # that each of those took
+        self._last_token_at: float | None = None
 
     def record(self, event: Token | Finished) -> list[Token]:
         """Returns the tokens that are now committed, and so may be shown.
@@ -31,6 +34,7 @@ class Recorder:
         job, held = self.job, self._held
         if isinstance(event, Token):
             held.append(event)
+            self._time_token()
             return [] if job.held_text or job.finish_reason else self._store("")
         if held:
             held[-1] = replace(held[-1], text=held[-1].text + event.text + job.held_text)
@@ -38,14 +42,19 @@ class Recorder:
         self.session.finish(event.reason, self.turn)
         return stored
 
+    def _time_token(self) -> None:
+        """Times it from the token before. The first has none, and its time is the prefill's."""
+        earlier, self._last_token_at = self._last_token_at, time.monotonic()
+        self._seconds.append(None if earlier is None else self._last_token_at - earlier)
+
     def _store(self, reason: str) -> list[Token]:
-        tokens = self._held
-        self._held = []
-        for token in tokens:
+        tokens, times = self._held, self._seconds
+        self._held, self._seconds = [], []
+        for token, seconds in zip(tokens, times, strict=True):
             # In the same commit as the last token, so that a kill cannot reopen a finished reply.
             finish = "stop" if reason == "stop" and token is tokens[-1] else ""
             stored = StoredToken(token.id, token.text, token.channel, token.score)
-            self.session.append(stored, finish, self.turn)
+            self.session.append(stored, finish, self.turn, seconds)
         return tokens
 
 
@@ -55,7 +64,8 @@ class Reply(Recorder):
     def __init__(self, session: Session, turn: Turn, job: Job, scheduler: Scheduler) -> None:
         super().__init__(session, turn, job)
         self._scheduler = scheduler
-        self._limit = len(turn.tokens) + job.tokens_left
+        self._earlier = len(turn.tokens)  # generated before this job
+        self._limit = self._earlier + job.tokens_left
         self._long = False
         self.answer_requested = False
 
@@ -66,8 +76,10 @@ class Reply(Recorder):
 
     @property
     def shown_progress(self) -> JobProgress:
-        """Its progress for a status line. That hides a chat's limit, which it seldom reaches."""
-        return replace(self.progress, to_decode=None) if self.turn.setup.chat else self.progress
+        """The whole reply's progress. It hides a chat's limit, which is seldom reached."""
+        progress = self.progress
+        limit = None if self.turn.setup.chat or progress.to_decode is None else self._limit
+        return replace(progress, decoded=self._earlier + progress.decoded, to_decode=limit)
 
     @property
     def long(self) -> bool:

@@ -1,5 +1,6 @@
 """The rows of sessions.db as typed values. Nothing that is read from it is taken on trust."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, NamedTuple, TypeVar, overload
@@ -15,7 +16,7 @@ from k3tui.images.image import Image
 from k3tui.request.request import Request
 from k3tui.sampling import Sampling
 from k3tui.sessions.database import Database
-from k3tui.sessions.turns import Queued, Setup, StoredToken, Turn
+from k3tui.sessions.turns import Queued, Setup, StoredToken, Turn, Usage
 
 Row = TypeVar("Row")
 Natural = Annotated[int, Meta(ge=0, lt=1 << 31)]
@@ -37,6 +38,7 @@ class SessionRow(NamedTuple):
     head: int | None
     draft: str
     settings: str
+    deadline: Annotated[float, Meta(ge=0, le=1e11)] | None
 
 
 class _TurnRow(NamedTuple):
@@ -51,6 +53,15 @@ class _TurnRow(NamedTuple):
     samplings: str
     attached: Natural
     images: str
+    fingerprint: str
+    dropped: Natural
+
+
+class _UsageRow(NamedTuple):
+    model: bytes
+    tokens: Natural
+    timed: Natural
+    seconds: Annotated[float, Meta(ge=0, le=1e11)]
 
 
 class _QueueRow(NamedTuple):
@@ -58,6 +69,7 @@ class _QueueRow(NamedTuple):
     text: str
     attached: str
     images: str
+    refusal: str
 
 
 class _TokenRow(NamedTuple):
@@ -115,7 +127,7 @@ class Rows:
     def queue(self) -> list[Queued]:
         with self._checking("a queued prompt"):
             rows = self._select(_QueueRow, "queue WHERE session = ? ORDER BY id", self._session)
-            return [Queued(*row[:-1], self._images(row.images)) for row in rows]
+            return [Queued(*row[:3], self._images(row.images), row.refusal) for row in rows]
 
     def _images(self, listed: str) -> list[Image]:
         statement = "SELECT data FROM images WHERE session = ? AND sha256 = ?"
@@ -152,7 +164,8 @@ class Rows:
             setup = msgspec.json.decode(row.setup, type=Setup)
             samplings = _SAMPLINGS.decode(row.samplings)
             images = self._images(row.images)
-            if min(ids, default=0) < 0 and not images:
+            usage = self._select(_UsageRow, "usage WHERE turn = ? ORDER BY place", id_)
+            if min(ids, default=0) < 0 and not images and row.kept is None:
                 raise LookupError("it has an id below zero")
         return Turn(
             parent=row.parent,
@@ -168,6 +181,9 @@ class Rows:
             samplings=samplings,
             attached=row.attached,
             images=images,
+            fingerprint=row.fingerprint,
+            dropped=row.dropped,
+            usage=[Usage(os.fsdecode(part.model), *part[1:]) for part in usage],
         )
 
     def tokens(self, turn: int, start: int, end: int) -> list[StoredToken]:

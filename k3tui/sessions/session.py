@@ -21,7 +21,7 @@ from k3tui.model import Model, Sameness, compare_identities
 from k3tui.request.request import Request
 from k3tui.sessions.database import Database
 from k3tui.sessions.rows import Rows, StoredTokens
-from k3tui.sessions.turns import Queued, StoredToken, Turn
+from k3tui.sessions.turns import Queued, StoredToken, Turn, Usage
 from k3tui.text import one_line
 
 _TITLE_LENGTH = 60
@@ -203,13 +203,22 @@ class Session:
                 "samplings": _encoded(turn.samplings),
                 "attached": turn.attached,
                 "images": self._store_images(turn.images),
+                "fingerprint": turn.fingerprint,
+                "dropped": turn.dropped,
             }
             columns, values = ", ".join(row), ", ".join(f":{column}" for column in row)
             statement = f"INSERT INTO turns ({columns}) VALUES ({values})"
             id_ = connection.execute(statement, row).lastrowid or 0
             for place, token in enumerate(turn.tokens):
                 self._insert_token(id_, place, token)
+            self._store_usage(id_, turn.usage)
         return id_
+
+    def _store_usage(self, turn: int, usage: Sequence[Usage]) -> None:
+        with self._database.transaction() as connection:
+            for place, part in enumerate(usage):
+                values = (turn, place, os.fsencode(part.model), *part[1:])
+                connection.execute("INSERT OR REPLACE INTO usage VALUES (?,?,?,?,?,?)", values)
 
     def _store_images(self, images: Sequence[Image]) -> str:
         """Stores each file once, and returns the list that names them."""
@@ -225,17 +234,31 @@ class Session:
             values = (turn, place, *token[:3], *scored)
             connection.execute("INSERT INTO tokens VALUES (?,?,?,?,?,?,?)", values)
 
-    def append(self, token: StoredToken, finish: str, turn: Turn | None = None) -> None:
-        """Adds a token to a reply: by default, the head's."""
+    def append(
+        self,
+        token: StoredToken,
+        finish: str,
+        turn: Turn | None = None,
+        seconds: float | None = None,
+    ) -> None:
+        """Adds a token by the session's model to a reply: by default, the head's.
+
+        `seconds` is the time that it took to decode, if that is known.
+        """
         turn = turn or self.path[-1]
+        usage = list(turn.usage)
+        last = usage.pop() if turn.model == self.model else Usage(self.model)
+        usage.append(last.plus_token(seconds))
         with self._database.transaction(sync_after=_SYNC_SECONDS):
             self._insert_token(turn.id, len(turn.tokens), token)
+            self._store_usage(turn.id, usage)
             if finish != turn.finish:
                 self._update_turn(turn, finish=finish)
                 if finish:
                     self._update_turn(turn, due=None)
         turn.tokens = StoredTokens(self._rows, turn.id, len(turn.tokens) + 1)
         turn.extend_text([token])
+        turn.usage = usage
         turn.finish = finish
 
     def finish(self, reason: str, turn: Turn | None = None) -> None:
@@ -299,7 +322,7 @@ class Session:
                 attached,
                 self._store_images(images),
             )
-            connection.execute("INSERT OR REPLACE INTO queue VALUES (?,?,?,?,?)", values)
+            connection.execute("INSERT OR REPLACE INTO queue VALUES (?,?,?,?,?,'')", values)
             self._update()
         self.queue = self._rows.queue()
 

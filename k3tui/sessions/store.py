@@ -3,13 +3,17 @@
 import os
 import shutil
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from k3tui.catalog.names import short_name
 from k3tui.errors import K3Error, UsageError
 from k3tui.sessions.database import Database
 from k3tui.sessions.session import Session
-from k3tui.units import suggest
+from k3tui.sessions.turns import Usage
+from k3tui.units import plural, suggest
 
 _MAX_HISTORY = 500  # prompts
 _MAX_HISTORY_LENGTH = 20_000  # characters of one
@@ -18,7 +22,10 @@ _MAX_HISTORY_LENGTH = 20_000  # characters of one
 _SUMMARIES = """
     SELECT id, CAST(title AS TEXT), CAST(model AS BLOB),
         CASE WHEN updated BETWEEN 0 AND 1e11 THEN updated ELSE 0 END AS moment,
-        (SELECT count(*) FROM turns WHERE session = sessions.id) AS turn_count,
+        (WITH RECURSIVE path(id) AS (
+            SELECT head UNION SELECT parent FROM turns JOIN path USING (id))
+            SELECT count(id) FROM path) AS turn_count,
+        (SELECT count(*) - count(DISTINCT parent) FROM turns WHERE session = sessions.id),
         (SELECT count(*) FROM turns JOIN tokens ON turn = turns.id WHERE session = sessions.id)
     FROM sessions
     WHERE (turn_count OR draft != '' OR id IN (SELECT session FROM queue)) AND (
@@ -29,6 +36,12 @@ _SUMMARIES = """
             '') || ' ' AS BLOB)), ?1)))
     ORDER BY moment DESC, id DESC
 """
+_USAGE = """
+    SELECT session, CAST(model AS BLOB),
+        CAST(total(tokens) AS INTEGER), CAST(total(timed) AS INTEGER), total(seconds)
+    FROM usage JOIN turns ON turn = turns.id
+    GROUP BY 1, 2 ORDER BY min(turn), min(place)
+"""
 
 
 class Summary(NamedTuple):
@@ -36,10 +49,26 @@ class Summary(NamedTuple):
 
     id: int
     title: str
-    model: str
+    model: str  # the last that it used
     updated: float
-    turns: int
+    turns: int  # in the branch that is shown
+    branches: int
     tokens: int  # generated, in all its branches
+    usage: Sequence[Usage] = ()  # of each model, in order of first use
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys([*(part.model for part in self.usage), self.model]))
+
+    @property
+    def model_names(self) -> str:
+        return ", ".join(map(short_name, self.models))
+
+    @property
+    def size(self) -> str:
+        """Like "1 turn, 5 branches"."""
+        turns = plural(self.turns, "turn")
+        return f"{turns}, {self.branches:,} branches" if self.branches > 1 else turns
 
     @property
     def when(self) -> str:
@@ -56,7 +85,17 @@ class SessionStore:
     def summaries(self, search: str = "") -> list[Summary]:
         """The sessions, newest first, that have these words in a title, a prompt or a reply."""
         rows = self._database.query(_SUMMARIES, search.encode(errors="replace").decode().casefold())
-        return [Summary(id_, title, os.fsdecode(model), *rest) for id_, title, model, *rest in rows]
+        usage = defaultdict[int, list[Usage]](list)
+        for id_, model, *counts in self._database.query(_USAGE):
+            usage[id_].append(Usage(os.fsdecode(model), *counts))
+        return [
+            Summary(id_, title, os.fsdecode(model), *rest)._replace(usage=usage[id_])
+            for id_, title, model, *rest in rows
+        ]
+
+    def models(self) -> list[str]:
+        """Every model that a session has used, those of the newest first."""
+        return list(dict.fromkeys(name for each in self.summaries() for name in each.models))
 
     def history(self) -> list[str]:
         """Recent prompts, oldest first."""

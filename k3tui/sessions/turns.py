@@ -6,11 +6,13 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from typing import Any, NamedTuple, Self
 
+from k3tui.catalog.names import short_name
 from k3tui.chat.messages import Chat
 from k3tui.chat.parser import Channel
 from k3tui.generation.logprobs import Score
 from k3tui.images.image import Image
 from k3tui.sampling import Sampling
+from k3tui.units import format_time, plural
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,30 @@ class StoredToken(NamedTuple):
     score: Score | None = None
 
 
+class Usage(NamedTuple):
+    """The tokens that one model generated for a reply, and how fast."""
+
+    model: str
+    tokens: int = 0
+    timed: int = 0  # the tokens that `seconds` covers: not one that ended a prefill
+    seconds: float = 0
+
+    @property
+    def seconds_per_token(self) -> float | None:
+        return self.seconds / self.timed if self.timed else None
+
+    def plus_token(self, seconds: float | None) -> "Usage":
+        if seconds is None:
+            return self._replace(tokens=self.tokens + 1)
+        return Usage(self.model, self.tokens + 1, self.timed + 1, self.seconds + seconds)
+
+    def __str__(self) -> str:
+        parts = [short_name(self.model), plural(self.tokens, "token")]
+        if self.seconds_per_token is not None:
+            parts.append(f"{format_time(self.seconds_per_token)} a token")
+        return " · ".join(parts)
+
+
 class Queued(NamedTuple):
     """A prompt that was sent, and waits for the reply before it."""
 
@@ -59,6 +85,7 @@ class Queued(NamedTuple):
     text: str  # as it was typed; with none, the last reply goes on
     attached: str  # the files that it names, as they were then
     images: Sequence[Image] = ()  # the images that it names, as they were then
+    refusal: str = ""  # why it could not be sent when its turn came
 
     @property
     def summary(self) -> str:
@@ -79,12 +106,16 @@ class Turn:
     finish: str = ""  # why the reply last ended; empty if it was cut off
     id: int = 0
     # How many ids of the turns before it still stand in front of `prompt_ids`. None is all of
-    # them; it is fewer where a chat template rewrites earlier turns.
+    # them; it is fewer where a chat template rewrites earlier turns. It is 0 where they were
+    # encoded again, for another model or without the oldest: `prompt_ids` then has all of that.
     kept: int | None = None
     # How its tokens were drawn, each from a place in the reply on. Earlier releases kept none.
     samplings: Sequence[tuple[int, Sampling]] = ()
     attached: int = 0  # the characters of `prompt` that are files, in front of what was typed
     images: Sequence[Image] = ()  # they stand in front of `prompt`
+    fingerprint: str = ""  # of the model that it was encoded for, whose chat markup it has
+    dropped: int = 0  # how many of the oldest turns its prompt leaves out
+    usage: Sequence[Usage] = ()  # more than one if another model went on with the reply
     siblings: list[int] = field(default_factory=list)  # the turns with its parent, and itself
     # These are cached in memory, since a stored turn's `tokens` stay on the disk.
     token_ids: list[int] = field(init=False, default_factory=list)
@@ -108,7 +139,26 @@ class Turn:
     def cut(self, place: int) -> "Turn":
         """An unfinished copy that has only the first `place` tokens of the reply."""
         samplings = [(start, sampling) for start, sampling in self.samplings if start < place]
-        return replace(self, tokens=self.tokens[:place], finish="", samplings=samplings)
+        usage, left = [], place
+        for part in self.usage:
+            if left > 0:
+                usage.append(part._replace(tokens=min(part.tokens, left)))
+            left -= part.tokens
+        tokens = self.tokens[:place]
+        return replace(self, tokens=tokens, finish="", samplings=samplings, usage=usage)
+
+    @property
+    def model(self) -> str:
+        """The model that generated the end of the reply, or nothing if none is known to have."""
+        return self.usage[-1].model if self.usage else ""
+
+    @property
+    def byline(self) -> str:
+        """The reply's model, tokens and speed, and any turns that the model did not see."""
+        line = ", then ".join(map(str, self.usage))
+        if line and self.dropped:
+            line += f" · without the first {plural(self.dropped, 'turn')}"
+        return line
 
     @property
     def typed(self) -> str:

@@ -77,7 +77,7 @@ class Stage:
             localtime=time.gmtime,
             strftime=time.strftime,
         )
-        for module in ("scheduler.progress", "widgets.transcript.transcript"):
+        for module in ("scheduler.progress", "sessions.replies", "widgets.transcript.transcript"):
             monkeypatch.setattr(f"k3tui.{module}.time", clock)
 
     def _fix_engine(self, monkeypatch):

@@ -33,8 +33,9 @@ def test_version_1_is_migrated_whole_even_by_several_windows_at_once(home):
     with ThreadPoolExecutor() as windows:
         list(windows.map(lambda _: SessionStore().close(), range(4)))
     assert sql(home, "PRAGMA user_version") == [(VERSION,)]
-    turns = [(*turn, None, "[]", 0, None, "[]") for turn in turns]
-    assert tables() == [[(*session, "{}", "") for session in sessions], turns, tokens]
+    fingerprints = {session[0]: session[3] for session in sessions}
+    turns = [(*turn, None, "[]", 0, None, "[]", fingerprints[turn[1]], 0) for turn in turns]
+    assert tables() == [[(*session, "{}", "", None) for session in sessions], turns, tokens]
 
 
 def test_a_turn_that_keeps_only_some_earlier_ids(cli):

@@ -34,6 +34,10 @@ class UsageError(K3Error):
     exit_status = 2
 
 
+class ContextError(UsageError):
+    """A prompt has more tokens than the model's context holds."""
+
+
 class ModelError(K3Error):
     """The checkpoint is incomplete, damaged or of an unsupported family."""
 

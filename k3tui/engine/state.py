@@ -16,7 +16,7 @@ from k3tui.checkpoint.network import Config, DeltaNet, Gqa, Kda, Mla
 from k3tui.engine.draft_context import Coverage, DraftContext
 from k3tui.engine.image_features import ImageFeatures, steps_taken
 from k3tui.engine.native import Floats, ffi, floats, temporary_floats
-from k3tui.errors import StateError, UsageError
+from k3tui.errors import ContextError, StateError, UsageError
 
 _ARRAY_NAMES = {Kda: "kda", DeltaNet: "kda", Mla: "latents", Gqa: "keys_values"}
 
@@ -301,7 +301,7 @@ def check_ids(ids: Iterable[int], config: Config) -> list[int]:
 
 def check_length(length: int, config: Config) -> None:
     if length > config.context:
-        raise UsageError(
+        raise ContextError(
             f"That makes {length:,} tokens, and this model's context holds {config.context:,}. "
             "Shorten the prompt, or start afresh."
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from k3tui.errors import UsageError
+from k3tui.errors import ContextError, UsageError
 from k3tui.system import trim_heap
 from k3tui.tokenizer.folder import (
     AddedToken,
@@ -78,7 +78,7 @@ class Tokenizer:
             for run in runs:
                 ids += run
                 if len(ids) > max_ids:
-                    raise UsageError(
+                    raise ContextError(
                         f"The prompt is over the {limit:,} tokens that the model's context has "
                         "room for. Shorten it."
                     )

@@ -201,7 +201,13 @@ _RUN = Command(
             Argument("--batch FILE", Path, "many jobs as JSON lines, which share each sweep"),
         ),
         _shard("a batch"),
-        _repeated("--file PATH", Path, "attach a text file; may be repeated", default=[]),
+        _repeated(
+            "--file PATH",
+            Path,
+            "attach a text file, PDF, folder or glob; PATH:10-20 takes those lines or pages; "
+            "may be repeated",
+            default=[],
+        ),
         _repeated("--image PATH", Path, "attach an image; may be repeated", default=[]),
         Argument("--image-tokens N", parse_integer, "shrink each image to at most N positions"),
     ),
@@ -263,7 +269,7 @@ _SERVE = Command(
     "serve the model to OpenAI-compatible clients",
     *_model(),
     *_LISTENING,
-    _switch("--allow-control", "let text that spells a control token become it, by default"),
+    _switch("--allow-control", "read control tokens in the prompts of /v1/completions"),
     _NO_CACHE,
     _ENGINE,
 )

@@ -9,6 +9,7 @@ from importlib import import_module
 
 from k3tui.commands.parser import parse
 from k3tui.errors import INTERRUPTED, K3Error
+from k3tui.system import is_closed_pipe, prepare_terminal
 from k3tui.text import printable
 
 
@@ -16,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's threads would have nothing to do
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="replace")
+            stream.reconfigure(encoding="utf-8", errors="replace", newline="\n")
+    prepare_terminal()
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         status: int = import_module(f"k3tui.commands.{args.command}").main(args)
@@ -25,10 +27,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = _complain(error, error.exit_status)
     except MemoryError:
         status = _complain("Memory ran out. Close other programs, or choose a smaller preset.", 1)
-    except (KeyboardInterrupt, BrokenPipeError):
+    except KeyboardInterrupt:
         status = INTERRUPTED
     except OSError as error:
-        status = _complain(f"{error.filename or 'Output'} failed: {error.strerror or error}.", 1)
+        message = f"{error.filename or 'Output'} failed: {error.strerror or error}."
+        status = INTERRUPTED if is_closed_pipe(error) else _complain(message, 1)
     _silence_dead_streams()
     return status
 

@@ -18,7 +18,17 @@ from typing import Any, BinaryIO
 import platformdirs
 
 from k3tui.errors import ModelError, OutputError, UsageError
-from k3tui.system import is_descriptor_path, sync_descriptor
+from k3tui.system import (
+    PARTIAL_FOLDER_MODE,
+    allocated_bytes,
+    allow_holes,
+    copy_permissions,
+    is_descriptor_path,
+    open_descriptor,
+    replace_file,
+    wsl,
+)
+from k3tui.system import sync as sync
 
 _MAX_JSON_BYTES = 128 << 20  # K3's index is half that
 _BLOCK_CHARS = 1 << 16  # decoded at once. A tokenizer.json can have millions of lines
@@ -40,6 +50,11 @@ def config_dir() -> Path:
 
 def data_dir() -> Path:
     return _folder("data", platformdirs.user_data_path("k3tui"))
+
+
+def open_to_read(path: Path) -> io.BufferedReader:
+    """Opens one of k3tui's own files, and leaves others free to rename or delete it."""
+    return open(path, "rb", opener=open_descriptor)
 
 
 def _decode(
@@ -126,7 +141,10 @@ def nearest_existing(path: Path) -> Path:
 
 def free_space(path: Path) -> int:
     """The bytes free on the drive where `path` is, or would be."""
-    return shutil.disk_usage(nearest_existing(path)).free
+    place = nearest_existing(path)
+    free = shutil.disk_usage(place).free
+    beneath = wsl.free_space_beneath(place)
+    return free if beneath is None else min(free, beneath)
 
 
 def drive_of(path: Path) -> int:
@@ -145,10 +163,16 @@ def _standard_stream(path: Path) -> BinaryIO | None:
     """Standard output or standard error, flushed, if `path` names one of them."""
     for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
         with suppress(OSError):
-            if str(path) == "-" or os.path.samestat(path.stat(), os.fstat(descriptor)):
+            if str(path) == "-" or _is_open_as(path, descriptor):
                 stream.flush()
                 return stream.buffer
     return None
+
+
+def _is_open_as(path: Path, descriptor: int) -> bool:
+    found = path.stat()
+    has_inode = found.st_ino != 0  # on Windows, pipes and devices have none
+    return has_inode and os.path.samestat(found, os.fstat(descriptor))
 
 
 @contextmanager
@@ -168,8 +192,41 @@ def check_writable(path: Path) -> None:
         if path.exists() and not os.access(path, os.W_OK):
             raise PermissionError(0, "Permission denied")
         if not is_stream(path):
-            with tempfile.TemporaryFile(dir=path.resolve().parent, buffering=0) as probe:
-                probe.write(b"\0")
+            with probe_file(path.resolve().parent) as probe:
+                probe.write_bytes(b"\0")
+
+
+@contextmanager
+def probe_file(folder: Path) -> Iterator[Path]:
+    """An empty file, with which to try a folder's drive. May raise OSError.
+
+    `tempfile` would try new names for ever in a folder that Windows does not let it write to.
+    """
+    path = folder / f".k3tui-{uuid.uuid4().hex}"
+    path.touch(0o600, exist_ok=False)
+    try:
+        yield path
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+def can_write(folder: Path) -> bool:
+    """Whether files can be made in a folder. On Windows, `os.access` always says that they can."""
+    with suppress(OSError), probe_file(folder):
+        return True
+    return False
+
+
+def supports_sparse_files(folder: Path) -> bool:
+    """Whether a file's holes take no room there. On exFAT and HFS+ they do take it."""
+    hole = 32 << 20
+    with probe_file(folder) as probe:
+        with probe.open("r+b") as file:
+            allow_holes(file.fileno())
+            file.seek(hole)
+            file.write(b"\1")
+        return allocated_bytes(probe) < hole // 2
 
 
 @contextmanager
@@ -182,15 +239,6 @@ def writing(path: object) -> Iterator[None]:
             f"Cannot write {path}: {error.strerror or error}. "
             "Check that its folder exists, is writable and has room."
         ) from None
-
-
-def sync(path: Path) -> None:
-    """Waits until a file, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        sync_descriptor(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def mode_of(*paths: Path | None) -> int | None:
@@ -233,14 +281,14 @@ def replacing(path: Path, *, make_folder: bool = False, mode: int | None = None)
         remove_partials(target.parent, _ABANDONED_SECONDS)
         # A folder, since safetensors puts a temporary file of its own beside the one it is given.
         partial = target.with_name(f".{uuid.uuid4().hex}.partial") / "file"
-        partial.parent.mkdir(0o700, parents=make_folder)
+        partial.parent.mkdir(PARTIAL_FOLDER_MODE, parents=make_folder)
         try:
             yield partial
             sync(partial)
             with suppress(OSError):
-                shutil.copymode(target, partial)
+                copy_permissions(target, partial)
             set_mode(partial, mode)
-            partial.replace(target)
+            replace_file(partial, target)
             with suppress(OSError):  # some filesystems cannot sync a folder
                 sync(target.parent)
         finally:

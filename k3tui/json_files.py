@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from k3tui.errors import K3Error
-from k3tui.files import replacing, writing
+from k3tui.files import open_to_read, replacing, writing
+from k3tui.system import replace_file
 
 Record = TypeVar("Record", bound=msgspec.Struct)
 
@@ -25,8 +26,9 @@ def read_record(path: Path, kind: type[Record]) -> Record | None:
     `kind` has a `version` field, a Literal of the versions that it can read.
     """
     try:
-        # msgspec's own parser refuses the lone surrogates of a path that is not UTF-8.
-        return msgspec.convert(json.loads(path.read_bytes()), kind)
+        with open_to_read(path) as file:
+            # msgspec's own parser refuses the lone surrogates of a path that is not UTF-8.
+            return msgspec.convert(json.load(file), kind)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
@@ -49,15 +51,15 @@ def write_record(
     With `durable` off it does not wait for the disk. The folder must then exist, and have only
     one writer of this file.
     """
-    text = json.dumps(msgspec.to_builtins(record, enc_hook=enc_hook), indent=1)
+    text = json.dumps(msgspec.to_builtins(record, enc_hook=enc_hook), indent=1).encode()
     if durable:
         with replacing(path, make_folder=True) as partial:
-            partial.write_text(text, encoding="ascii")
+            partial.write_bytes(text)
     else:
         with writing(path):
             partial = path.with_suffix(".new")
-            partial.write_text(text, encoding="ascii")
-            partial.replace(path)
+            partial.write_bytes(text)
+            replace_file(partial, path)
 
 
 def json_parts(value: Any, *, allow_nan: bool = False, compact: bool = False) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The lock on a file by which k3tui's processes keep out of each other's work."""
 
 import os
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,19 +10,19 @@ from typing import Self
 
 from k3tui.errors import UsageError
 from k3tui.files import writing
-from k3tui.system import lock_descriptor
+from k3tui.system import awaits_heir, close_locked, lock_descriptor, open_descriptor
 
 
 class FileLock:
     """A lock that is held, until it is released or collected, or the process ends.
 
-    It belongs to its descriptor and to no thread. A child process that inherits the descriptor
-    holds the lock too, and takes it over with `FileLock(descriptor)`.
+    It belongs to its descriptor and to no thread. A process from `start_detached` takes it over
+    with `FileLock.inherit`, and `is_locked` holds throughout.
     """
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        self._close = weakref.finalize(self, os.close, descriptor)
+        self._close = weakref.finalize(self, close_locked, descriptor)
 
     @classmethod
     def acquire(cls, path: Path, *, shared: bool = False, create: bool = True) -> Self:
@@ -36,12 +37,21 @@ class FileLock:
         return cls._acquire(path, shared, create, wait=False)
 
     @classmethod
+    def inherit(cls) -> Self:
+        """In a process from `start_detached`: waits for its parent to close the pipe or to end."""
+        sys.stdin.buffer.read()
+        lock = cls(os.dup(sys.stdout.fileno()))
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        lock_descriptor(lock.descriptor, shared=False, wait=True)
+        return lock
+
+    @classmethod
     def _acquire(cls, path: Path, shared: bool, create: bool, wait: bool) -> Self | None:
         flags = os.O_WRONLY if create and not shared else os.O_RDONLY  # as NFS requires
         if create:
             flags |= os.O_CREAT
         while True:
-            lock = cls(os.open(path, flags, 0o666))
+            lock = cls(open_descriptor(path, flags))
             if not lock_descriptor(lock.descriptor, shared=shared, wait=wait):
                 lock.release()
                 return None
@@ -54,6 +64,14 @@ class FileLock:
     def release(self) -> None:
         """Lets go of the lock, and leaves the file. A second call does nothing."""
         self._close()
+
+    def release_and_remove(self, path: Path) -> None:
+        """Deletes the lock's file, lets go, and removes the file's folder if that is now empty."""
+        with suppress(OSError):
+            path.unlink()
+        self.release()  # first, since on Windows a deleted file may stay listed while it is open
+        with suppress(OSError):
+            path.parent.rmdir()
 
     def __enter__(self) -> Self:
         return self
@@ -71,11 +89,11 @@ def is_locked(path: Path) -> bool:
     if lock is None:
         return True
     lock.release()
-    return False
+    return awaits_heir(path)
 
 
 @contextmanager
-def locked(folder: Path, activity: str, name: str = "lock") -> Iterator[None]:
+def locked(folder: Path, activity: str, name: str = "lock") -> Iterator[FileLock]:
     """Makes a folder and holds the lock file in it, or says "Another k3tui is `activity`"."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -83,4 +101,4 @@ def locked(folder: Path, activity: str, name: str = "lock") -> Iterator[None]:
     if lock is None:
         raise UsageError(f"Another k3tui is {activity}. Wait for it.")
     with lock:
-        yield
+        yield lock

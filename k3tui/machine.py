@@ -6,7 +6,8 @@ from pathlib import Path
 
 import psutil
 
-from k3tui.system import cpu_affinity
+from k3tui.system import cpu_affinity, system_memory
+from k3tui.system import rss as rss
 
 ROOT = Path("/")
 
@@ -24,7 +25,7 @@ _MEMORY_FILES = (
 
 def _words(path: Path) -> list[str]:
     try:
-        return path.read_text().split()
+        return path.read_text(encoding="utf-8", errors="surrogateescape").split()
     except OSError:
         return []
 
@@ -46,12 +47,12 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 def _memory_limits() -> Iterator[tuple[int, int]]:
     """Each limit on this process's memory, and how much of it is free, in bytes."""
-    system = psutil.virtual_memory()
-    yield system.total, system.available
+    total, available = system_memory()
+    yield total, available
     for group in _cgroups("memory"):
         for limit_file, usage_file, cache_keys in _MEMORY_FILES:
             limit = _number(group / limit_file)
-            if limit and limit < system.total:
+            if limit and limit < total:
                 words = _words(group / "memory.stat")
                 stat = dict(zip(words[::2], words[1::2], strict=False))
                 cache = sum(int(stat.get(key, 0)) for key in cache_keys)
@@ -65,10 +66,6 @@ def total_memory() -> int:
 
 def available_memory() -> int:
     return min(free for _, free in _memory_limits())
-
-
-def rss() -> int:
-    return psutil.Process().memory_info().rss
 
 
 def _core_of(cpu: int) -> str:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, TensorSpec, serialize_file
 
 from k3tui.checkpoint.headers import DamagedError, read_header
-from k3tui.files import replacing
+from k3tui.files import open_to_read, replacing
 
 Arrays = Mapping[str, NDArray[Any]]
 T = TypeVar("T")
@@ -113,7 +113,7 @@ class Archive:
 
     def _fill(self, array: NDArray[Any], offset: int) -> NDArray[Any]:
         try:
-            with self.path.open("rb") as stream:
+            with open_to_read(self.path) as stream:
                 stream.seek(offset)
                 stream.readinto(array.reshape(-1).data)
         except OSError as error:

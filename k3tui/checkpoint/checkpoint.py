@@ -19,12 +19,13 @@ from k3tui.checkpoint import experts, layout
 from k3tui.checkpoint.archive import Archive, write_archive
 from k3tui.checkpoint.config import Config, is_draft_model, read_config, with_generation_config
 from k3tui.checkpoint.headers import Tensor
+from k3tui.checkpoint.links import listed_links, locate
 from k3tui.checkpoint.shards import INDEX, find_weights
 from k3tui.checkpoint.tensor_index import TensorIndex
 from k3tui.checkpoint.tied_head import has_own_head
 from k3tui.errors import K3Error, ModelError, ReadError
 from k3tui.files import cache_dir, read_model_json
-from k3tui.system import avoid_read_ahead, drop_cached_pages, trim_heap
+from k3tui.system import avoid_read_ahead, drop_cached_pages, file_stamp, trim_heap
 
 _WORTH_CACHING = 1000  # experts, from which the index is cached
 _INDEX_VERSION = 2
@@ -91,7 +92,8 @@ class Checkpoint(TensorFiles):
         self.config = with_generation_config(described, folder)
         self.prefix = self.config.prefix
         summary, spans = _cached_index(folder, self.config)
-        self.paths = [folder / name for name in summary.files]
+        self.files = summary.files
+        self.paths = [locate(folder, name) for name in self.files]
         self.fingerprint = summary.fingerprint
         self.tensors = summary.tensors
         self.expert_storage = summary.expert_storage
@@ -154,10 +156,11 @@ def unreadable(name: str, path: Path, cause: str) -> ReadError:
 def _stamp(folder: Path, config: Config) -> str:
     """A hash of the config and the shards' file stats, which changes whenever the index might."""
     stats = []
-    for path in sorted([*folder.glob("*.safetensors"), folder / INDEX]):
+    for path in sorted(
+        [*folder.glob("*.safetensors"), *listed_links(folder).values(), folder / INDEX]
+    ):
         with suppress(OSError):
-            stat = path.stat()
-            stats.append((path.name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+            stats.append((path.name, *file_stamp(path)))
     described = [__version__, config.arithmetic(), config.prefix, config.block_fp8, stats]
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()
 

@@ -19,6 +19,7 @@ from k3tui.checkpoint.config import explaining, is_draft_model
 from k3tui.checkpoint.families import qwen3
 from k3tui.checkpoint.families.fields import Count, Few, Fields, Size, read, refuse_unsupported
 from k3tui.checkpoint.layout import Weight
+from k3tui.checkpoint.links import locate
 from k3tui.checkpoint.network import Config
 from k3tui.checkpoint.shards import read_shards
 from k3tui.checkpoint.tensor_checks import check_tensors
@@ -130,7 +131,7 @@ def _describe(fields: Fields) -> DraftConfig:
 class DraftCheckpoint(TensorFiles):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.paths = [folder / FILE]
+        self.paths = [locate(folder, FILE)]
         self.config = config = read_draft_config(folder / "config.json")
         found = read_shards(folder, [FILE])
         shapes = {weight.name: weight.shape for _, weight in config.weights()}

@@ -12,7 +12,7 @@ import msgspec
 from k3tui.errors import K3Error
 from k3tui.files import data_dir
 from k3tui.json_files import read_record, write_record
-from k3tui.system import drop_cached_pages
+from k3tui.system import drop_cached_pages, file_stamp
 
 _BLOCK_BYTES = 2 << 20
 
@@ -27,8 +27,7 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, path: Path) -> Self:
-        stat = path.stat()
-        return cls(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        return cls(*file_stamp(path))
 
     @property
     def key(self) -> str:

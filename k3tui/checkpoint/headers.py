@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from k3tui.errors import ModelError
+from k3tui.files import open_to_read
 from k3tui.system import avoid_read_ahead
 from k3tui.units import format_size
 
@@ -101,7 +102,7 @@ def _read_json(path: Path) -> tuple[bytes, int]:
     if not path.is_file():
         raise DamagedError(path, "is not a file")
     try:
-        with path.open("rb") as stream:
+        with open_to_read(path) as stream:
             avoid_read_ahead(stream.fileno())
             length = os.fstat(stream.fileno()).st_size
             start = stream.read(32)

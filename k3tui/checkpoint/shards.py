@@ -5,13 +5,14 @@ import re
 import sys
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import TypeVar
 
 import msgspec
 
 from k3tui.checkpoint.adapters import ADAPTER_FILES, adapter_notices, refuse_lone_adapter
 from k3tui.checkpoint.headers import DamagedError, Tensor, read_header
+from k3tui.checkpoint.links import listed_links, locate
 from k3tui.checkpoint.network import Config, Gqa
 from k3tui.errors import ModelError
 from k3tui.files import read_model_json
@@ -84,7 +85,7 @@ def choose_weights(names: Collection[str], index: Path, config: Config) -> Weigh
 
 def file_names(folder: Path) -> list[str]:
     """The names in a folder, with those of links whose targets are gone."""
-    return [path.name for path in folder.glob("*")]
+    return [*(path.name for path in folder.glob("*")), *listed_links(folder)]
 
 
 def find_weights(folder: Path, config: Config) -> WeightFiles:
@@ -151,7 +152,8 @@ def vision_files(index: Path) -> list[str]:
 
 def _within_folder(files: set[str], index: Path) -> list[str]:
     for file in files:
-        if Path(file).is_absolute() or ".." in Path(file).parts or not file.isprintable():
+        path = PureWindowsPath(file)  # which knows both separators, and drives
+        if path.anchor or ".." in path.parts or not file.isprintable():
             raise ModelError(f"{index} names {file!r}, which is not in its folder. Fetch it again.")
     return sorted(files)
 
@@ -160,8 +162,8 @@ def vision_shards(folder: Path, config: Config) -> list[str]:
     weights = find_weights(folder, config)
     if weights.index:
         return vision_files(weights.index)
-    shards = weights.names
-    return [s for s in shards if any(n.startswith(VISION) for n in read_header(folder / s)[0])]
+    tensors = {name: read_header(locate(folder, name))[0] for name in weights.names}
+    return [name for name in tensors if any(n.startswith(VISION) for n in tensors[name])]
 
 
 def absent_shards(names: Iterable[str]) -> list[str]:
@@ -186,16 +188,17 @@ def read_shards(folder: Path, names: list[str], allow_mlx: bool = False) -> dict
     """The tensors in some files. With `allow_mlx`, MLX may have saved them, if not quantised."""
     tensors: dict[str, Tensor] = {}
     for file, name in enumerate(names):
-        found, metadata = read_header(folder / name, file)
+        path = locate(folder, name)
+        found, metadata = read_header(path, file)
         if metadata.get("format") == "mlx":
             quantised = any(tensor.endswith(".scales") for tensor in found)
             if quantised or not allow_mlx:
                 kind = "a quantised MLX conversion" if quantised else "an MLX conversion"
-                raise ModelError(f"{folder / name} is {kind}. k3tui needs the released files.")
+                raise ModelError(f"{path} is {kind}. k3tui needs the released files.")
         repeated = found.keys() & tensors.keys()
         if repeated:
             other = names[tensors[min(repeated)].file]
             reason = f"and {other} both hold {min(repeated)}, so one is a duplicate to delete"
-            raise DamagedError(folder / name, reason)
+            raise DamagedError(path, reason)
         tensors |= found
     return tensors

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import os
 import re
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from k3tui.checkpoint import experts, layout
 from k3tui.checkpoint.headers import DamagedError, Tensor
+from k3tui.checkpoint.links import locate
 from k3tui.checkpoint.network import Config
 from k3tui.checkpoint.shards import INDEX, absent_shards, list_shards, read_model_tensors
 from k3tui.checkpoint.tensor_checks import FLOATS, mismatch
@@ -146,16 +146,14 @@ class TensorIndex:
             gates = self.experts[self.experts[:, 0, 0] == file, 0]
             sampled = gates[:: max(len(gates) // 8, 1)].tolist()
             places = sorted(span for span in spans + sampled if span[0] == file)
+            path = locate(self._folder, name)
             try:
-                with (self._folder / name).open("rb", buffering=0) as shard:
+                with path.open("rb", buffering=0) as shard:
                     avoid_read_ahead(shard.fileno())
                     for _, offset, size in places:
                         length = min(size, _SAMPLE_BYTES)
-                        digest.update(
-                            os.pread(shard.fileno(), length, offset + (size - length) // 2)
-                        )
+                        shard.seek(offset + (size - length) // 2)
+                        digest.update(shard.read(length))
             except OSError as error:
-                raise DamagedError(
-                    self._folder / name, f"cannot be read: {error.strerror}"
-                ) from None
+                raise DamagedError(path, f"cannot be read: {error.strerror}") from None
         return digest.hexdigest()[:32]

@@ -15,6 +15,7 @@ from k3tui.checkpoint.file_sums import Stamp, short_hash
 from k3tui.checkpoint.floats import widen
 from k3tui.checkpoint.headers import ITEM_BYTES, DamagedError, Tensor
 from k3tui.checkpoint.layout import HEAD
+from k3tui.checkpoint.links import locate
 from k3tui.checkpoint.network import Config
 from k3tui.checkpoint.shards import list_shards, read_model_tensors
 from k3tui.checkpoint.tensor_checks import FLOATS
@@ -43,7 +44,7 @@ def has_own_head(folder: Path, config: Config) -> bool:
         return False
     if head.shape != embedding.shape or not {head.dtype, embedding.dtype} <= set(FLOATS):
         return True  # so that checking it as a head says what is wrong
-    pair = [(folder / files[tensor.file], tensor) for tensor in (head, embedding)]
+    pair = [(locate(folder, files[tensor.file]), tensor) for tensor in (head, embedding)]
     equal = _equal(*pair) if head.size < _WORTH_CACHING else _cached_equal(folder, pair)
     return not equal
 

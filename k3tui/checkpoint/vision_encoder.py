@@ -24,6 +24,7 @@ from k3tui.checkpoint.families.fields import (
     refuse_unsupported,
 )
 from k3tui.checkpoint.layout import Weight
+from k3tui.checkpoint.links import locate
 from k3tui.checkpoint.shards import VISION, read_shards, vision_shards
 from k3tui.checkpoint.tensor_checks import check_tensors
 from k3tui.errors import ModelError
@@ -210,7 +211,7 @@ class VisionCheckpoint(TensorFiles):
         self.folder = folder
         self.config = config
         names = vision_shards(folder, text)
-        self.paths = [folder / name for name in names]
+        self.paths = [locate(folder, name) for name in names]
         absent = [path.name for path in self.paths if not path.exists()]
         found = {} if absent else read_shards(folder, names)
         if PATCH_EMBEDDING not in found:

@@ -1,6 +1,5 @@
 """`k3tui doctor MODEL DIR...`: where the shards, a pack and mirrors should go."""
 
-import shlex
 from argparse import Namespace
 
 from k3tui.catalog.projection import Rates
@@ -9,6 +8,7 @@ from k3tui.commands.shared.projections import PREFILL_HEADING, prefill_time, tok
 from k3tui.diagnostics.drives import PlacementAdvice, advise_placement
 from k3tui.reporter import Reporter
 from k3tui.storage.placement import Placement
+from k3tui.system import quote
 from k3tui.units import format_size
 
 
@@ -21,7 +21,7 @@ def print_placement_advice(args: Namespace, rates: Rates) -> None:
     _print_drives(advice)
     _print_times(advice, args.context)
     layers = ["--layers", str(args.layers)] if args.layers else []
-    print_next(*(shlex.join(["k3tui", *command, *layers]) for command in advice.commands()))
+    print_next(*(quote("k3tui", *command, *layers) for command in advice.commands()))
 
 
 def _print_drives(advice: PlacementAdvice) -> None:

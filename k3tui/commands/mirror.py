@@ -1,7 +1,6 @@
 """`k3tui mirror`: makes, lists and forgets the copies of a model on other drives."""
 
 import os
-import shlex
 from argparse import Namespace
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from k3tui.reporter import Reporter
 from k3tui.storage.mirror_records import forget_mirror, managed_folder
 from k3tui.storage.mirror_writer import MirrorUsage, list_mirrors, make_mirror
 from k3tui.storage.opening import open_checkpoint
+from k3tui.system import quote
 from k3tui.text import printable
 from k3tui.units import format_size
 
@@ -38,9 +38,7 @@ def main(args: Namespace) -> int:
     if mirrors:
         _print_mirrors(mirrors, has_experts=any(checkpoint.expert_counts))
     else:
-        print(
-            printable(f"It has no mirror. `k3tui mirror {shlex.quote(args.model)} DIR` makes one.")
-        )
+        print(printable(f"It has no mirror. `k3tui mirror {quote(args.model)} DIR` makes one."))
     return 0
 
 

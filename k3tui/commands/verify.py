@@ -1,6 +1,5 @@
 """`k3tui verify`: checks a model's files, and says which must be fetched again."""
 
-import shlex
 from argparse import Namespace
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from k3tui.commands.shared.console import Console
 from k3tui.errors import ModelError
 from k3tui.model import model_folder
 from k3tui.reporter import Reporter
+from k3tui.system import quote
 from k3tui.text import printable
 from k3tui.units import plural
 
@@ -39,9 +39,9 @@ def main(args: Namespace) -> int:
 
 def _how_to_fetch(folder: Path, bad_files: list[Path]) -> str:
     if folder.parent.name == "snapshots":  # deleting a link there would leave the damaged blob
-        names = [str(path.relative_to(folder)) for path in bad_files]
+        names = [path.relative_to(folder).as_posix() for path in bad_files]
         wanted = [repository_in(folder.parents[1]), *names, "--revision", folder.name]
-        return f"run `hf download {shlex.join(wanted)} --force-download`"
+        return f"run `hf download {quote(*wanted)} --force-download`"
     record = DownloadRecord.read(folder)
     wanted = [record.repository if record else "NAME", str(folder)]
-    return f"delete what is named above, then run `k3tui download {shlex.join(wanted)}`"
+    return f"delete what is named above, then run `k3tui download {quote(*wanted)}`"

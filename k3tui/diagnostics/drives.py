@@ -14,7 +14,7 @@ from k3tui.catalog.speeds import measure_drive, measure_files
 from k3tui.checkpoint.checkpoint import Checkpoint
 from k3tui.config import load_settings
 from k3tui.errors import OutputError, UsageError
-from k3tui.files import data_dir, drive_of, free_space
+from k3tui.files import can_write, data_dir, drive_of, free_space
 from k3tui.reporter import Reporter
 from k3tui.storage.mirror_writer import list_mirrors, usable_space
 from k3tui.storage.opening import model_folder
@@ -177,7 +177,7 @@ class _DriveSurvey:
             self._reporter.progress("Timing the drives", 0)
             speed = measure_files(files) if files else measure_drive(folder)
             room = mirror_room = 0
-            if os.access(folder, os.W_OK):
+            if can_write(folder):
                 reserved = reserved_for_states(folder)
                 room = max(free_space(folder) - reserved, 0)
                 mirror_room = max(usable_space(folder) + mirrored - reserved, 0)

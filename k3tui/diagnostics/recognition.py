@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from k3tui.catalog.find import DEMO, Origin
 from k3tui.catalog.sums import file_sha256
+from k3tui.checkpoint.links import locate
 from k3tui.checkpoint.network import Config
 from k3tui.diagnostics.known_answers import ANSWER_KEYS, AnswerKey, Outline
 from k3tui.reporter import Report
@@ -70,6 +71,6 @@ def _by_sums(key: AnswerKey) -> Recognition:
 
 def _has_sums(folder: Path, key: AnswerKey, report: Report) -> bool:
     with suppress(OSError):
-        found = (file_sha256(folder / name, report) == key.sums[name] for name in key.sums)
+        found = (file_sha256(locate(folder, name), report) == key.sums[name] for name in key.sums)
         return bool(key.sums) and all(found)
     return False

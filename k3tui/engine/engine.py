@@ -225,7 +225,7 @@ class Engine:
         account.measure_overhead(self.plan.size + account.held_by_states() + self._workspace.nbytes)
         self._planned_cap = account.cap(budget)
         self._needs = None
-        self._measured_at = time.monotonic()
+        self._measured_at = time.perf_counter()
         plan, self._peak = account.plan(budget, self._size, growth)
         if plan != self.plan or not self._applied:
             self._apply(plan)
@@ -337,7 +337,7 @@ class Engine:
             account.track(run.state)
         needs = budget, account.cap(budget), size.rounded(), growth, account.held_by_states()
         self._size = size
-        if needs != self._needs or time.monotonic() > self._measured_at + _MEASURE_SECONDS:
+        if needs != self._needs or time.perf_counter() > self._measured_at + _MEASURE_SECONDS:
             account.check(budget, size, growth)
             self._replan(growth)
             self._needs = needs
@@ -425,7 +425,7 @@ class Engine:
 
     def _sweep(self, runs: list[Run]) -> Sweep:
         size = batch_shape_of(runs)
-        start = time.monotonic()
+        start = time.perf_counter()
         before = self.counters()
         lib.k3_pause(self._handle.pointer, False)
         # A draft pass is expected after this sweep if one came before it.
@@ -454,7 +454,7 @@ class Engine:
         return Sweep.counted(
             counted,
             positions=size.positions if whole else 0,
-            seconds=time.monotonic() - start,
+            seconds=time.perf_counter() - start,
             drafted=size.drafts if whole else 0,
             steady=steady and whole and not filling,
             attended=sum(each.attended for each in seen),
@@ -522,7 +522,7 @@ class Engine:
     def _draft(self, runs: list[Run]) -> tuple[list[DraftBlock], Sweep]:
         assert self.draft_model
         size = batch_shape_of(runs)
-        start = time.monotonic()
+        start = time.perf_counter()
         before = self.counters()
         # The last sweep's plan mostly has room, and a new one would only be undone by the next.
         if not self._applied or self._workspace.nbytes < self.account.workspace_bytes(size):
@@ -534,7 +534,7 @@ class Engine:
         blocks = self._pass(self.draft_model, [run.state for run in runs], drafting=True) or []
         self._drafted = bool(blocks)
         counted = self.counters().since(before)
-        seconds = time.monotonic() - start
+        seconds = time.perf_counter() - start
         return blocks, Sweep.counted(counted, positions=len(blocks), seconds=seconds, steady=steady)
 
     def _catch_up(self, runs: list[Run]) -> bool:
@@ -598,7 +598,7 @@ class Engine:
         tiles = len(self.trunk.spans) if size.logit_rows else self.trunk.layer_tiles[-1].start
         layer = max(counted.step - 1, 0) // 2
         fraction = min(counted.tile / tiles, 1)
-        return Progress(size.positions, layer, fraction, time.monotonic() - started)
+        return Progress(size.positions, layer, fraction, time.perf_counter() - started)
 
     def status(self) -> Status:
         ceiling = self.account.ceiling(self.budget, self._peak)

@@ -9,6 +9,7 @@ from k3tui.engine.native import ffi, lib, out_of_memory
 from k3tui.engine.trunk import Trunk
 from k3tui.engine.zeros import only_zeros
 from k3tui.errors import K3Error, ReadError
+from k3tui.system import quote
 
 BUFFERED = (
     "This filesystem refuses direct I/O or ignores it, so weights are read through the page cache "
@@ -83,7 +84,7 @@ def draft_failure(result: Any, draft_model: DraftCheckpoint, tiles: Trunk) -> st
         cause = f"Cannot read {tiles.paths[result.file]}: {why}"
     return (
         f"Going on without the draft model, which changes only the speed. {cause}. "
-        f"Run `k3tui verify --deep {draft_model.folder}`."
+        f"Run `k3tui verify --deep {quote(draft_model.folder)}`."
     )
 
 

@@ -164,12 +164,12 @@ class Vision:
         image = self._image(state, image_id)
         fit = self.fit(image)
         operations = encoder.step_operations(fit)
-        start = time.monotonic()
+        start = time.perf_counter()
 
         def progress(step: int) -> Progress:
             layer = min(max(step - 1, 0) // 2, encoder.config.layers)
             fraction = sum(operations[:step]) / sum(operations)
-            return Progress(0, layer, fraction, time.monotonic() - start, image=image_id)
+            return Progress(0, layer, fraction, time.perf_counter() - start, image=image_id)
 
         with self._room_for(image, self._needs(state, image_id)):
             encoded = encoder.begin(fit, state.image_features.begun.get(image_id))
@@ -191,7 +191,7 @@ class Vision:
         if encoded.step is not None:
             yield progress(encoded.step)
             return
-        seconds = time.monotonic() - start
+        seconds = time.perf_counter() - start
         if seconds > 1:
             self._rate = sum(operations[first:]) / seconds
         yield progress(len(operations))

@@ -9,10 +9,11 @@ from typing import BinaryIO
 from numpy.lib import format as npy
 
 from k3tui.errors import UsageError
-from k3tui.files import is_stream, mode_of, partial_paths, replacing, set_mode, sync, writing
+from k3tui.files import is_stream, mode_of, partial_paths, replacing, set_mode, writing
 from k3tui.generation.job import Job
 from k3tui.locks import FileLock
 from k3tui.model import Floats
+from k3tui.system import open_descriptor, replace_file, sync
 
 _FLOAT_BYTES = 4
 
@@ -51,7 +52,7 @@ class LogitsDump:
                 raise UsageError(f"Another k3tui is writing {self.path}. Wait for it.")
             stack.enter_context(lock)
             set_mode(target, mode_of(self.path))
-            self._file = stack.enter_context(target.open("r+b"))
+            self._file = stack.enter_context(open(target, "r+b", opener=open_descriptor))
             self._write_header()
             yield
             self._write_header()
@@ -73,7 +74,7 @@ class LogitsDump:
         self.save()
         if self.written != self.path:
             with writing(self.path):
-                self.written.replace(self.path.resolve())
+                replace_file(self.written, self.path.resolve())
             self.written = self.path
 
     def _write_header(self) -> None:

@@ -17,10 +17,11 @@ from k3tui.evaluation.parts import check_one_model
 from k3tui.evaluation.report import PerplexityReport, Source
 from k3tui.evaluation.totals import RANGE
 from k3tui.evaluation.windows import ID, MIN_CONTEXT, scored_in
-from k3tui.files import free_space, is_stream, mode_of, replacing, set_mode, sync, writing
+from k3tui.files import free_space, is_stream, mode_of, replacing, set_mode, writing
 from k3tui.generation.logprobs import Doubles
 from k3tui.locks import FileLock
 from k3tui.model import Floats, Model
+from k3tui.system import allocated_bytes, allow_holes, replace_file, sync
 from k3tui.units import format_size
 
 MAGIC = b"_logits_"
@@ -103,7 +104,7 @@ class LogitsWriter:
             beside_link = self.path.with_name(f"{self.path.name}.partial")  # as 4e25f54 had it
             if beside_link.is_file() and not self._partial.exists():
                 shutil.move(beside_link, self._partial)
-            held = self._partial.stat().st_blocks * 512 if self._partial.exists() else 0
+            held = allocated_bytes(self._partial) if self._partial.exists() else 0
             _check_room(self.path, self.shape, held)
             mode = mode_of(self.path)
             with suppress(FileExistsError):
@@ -136,9 +137,11 @@ class LogitsWriter:
 
     def begin(self, windows: Iterable[list[int]]) -> None:
         with writing(self.path), self._partial.open("wb") as file:
+            allow_holes(file.fileno())
             file.write(self.shape.header)
             file.writelines(np.array(ids, ID).data for ids in windows)
-            file.truncate(self.shape.size)
+            file.seek(self.shape.size - 1)  # on Windows, `truncate` would write all the zeros
+            file.write(b"\0")
 
     def write(self, window: int, row: int, logprobs: Doubles) -> None:
         with writing(self.path), self._partial.open("r+b") as file:
@@ -154,7 +157,7 @@ class LogitsWriter:
             mode = mode_of(self.path) or mode_of(self._partial)
             Source(1, report, _sha256(self._partial)).write(self.path, mode)
             set_mode(self._partial, mode)
-            self._partial.replace(self.path.resolve())
+            replace_file(self._partial, self.path.resolve())
             Source.path_for(self._partial).unlink(missing_ok=True)
 
 

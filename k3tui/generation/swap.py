@@ -2,35 +2,38 @@
 
 import os
 import shutil
-import tempfile
+import uuid
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from k3tui.files import cache_dir, replacing, writing
-from k3tui.system import descriptor_path
+from k3tui.files import cache_dir, open_to_read, replacing, writing
+from k3tui.system import keep_until_closed
 
 
 class SwapFile:
-    """It is unlinked at once, so it goes with this object, or with the process however that ends.
+    """It goes with this object, or with the process however that ends.
 
     `save` writes the State to the path that it is given.
     """
 
     def __init__(self, save: Callable[[Path], None]) -> None:
+        path = cache_dir() / "swap" / f"{uuid.uuid4().hex}.state"
         with writing(cache_dir()):
-            cache_dir().mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=cache_dir()) as folder:
-                named = Path(folder, "swap.state")
-                save(named)
-                self._descriptor = os.open(named, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            save(path)
+            descriptor, self._path = keep_until_closed(path)
+        weakref.finalize(self, os.close, descriptor)
 
     @property
     def path(self) -> Path:
-        """A path for one reading of the file. Ask again for the next."""
-        return descriptor_path(self._descriptor)
+        """A path for one reading of the file, with `open_to_read`. Ask again for the next."""
+        return self._path()
 
     def copy_to(self, path: Path) -> None:
-        with replacing(path) as partial:
-            shutil.copyfile(self.path, partial)
+        with (
+            replacing(path) as partial,
+            open_to_read(self.path) as source,
+            partial.open("wb") as target,
+        ):
+            shutil.copyfileobj(source, target)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from dataclasses import replace
 
+from k3tui.awake import keep_awake
 from k3tui.engine.sweeps import Progress, Run, Sweep
 from k3tui.generation.slot import Slot
 from k3tui.model import Model
@@ -24,20 +25,21 @@ def sweep_batch(
 ) -> Generator[Progress, None, Sweep]:
     """Sweeps a batch. However that ends, its logits are used, or else will be computed again."""
     decoding = all(slot.prefilled for slot in batch)
-    with ExitStack() as afterwards:  # every slot gets its logits, even if an earlier one raises
+    # Every slot gets its logits, even if an earlier one raises.
+    with keep_awake(), ExitStack() as afterwards:
         for slot, run in reversed(batch.items()):
             afterwards.callback(_hand_over, model, slot, run, speculator)
         sweep = yield from model.sweep(list(batch.values()), stopping, pausing)
     sweep = speculator.observe(replace(sweep, decoding=decoding))
 
     # A deferred run counts as suspended before its head until all of its rows are scored.
-    start = reported = time.monotonic()
+    start = reported = time.perf_counter()
     for slot, run in batch.items():
         while run.deferred and run.logits is not None and run.state.suspended:
             if stopping():
                 unscored = sum(run.positions for run in batch.values() if run.state.suspended)
                 return replace(sweep, positions=sweep.positions - unscored)
-            now = time.monotonic()
+            now = time.perf_counter()
             if now > reported + _REPORT_SECONDS:
                 reported = now
                 yield Progress(sweep.positions, model.config.layers, 1, sweep.seconds + now - start)
@@ -61,11 +63,11 @@ def encode_image(
     slot: Slot, image_id: int, stopping: Callable[[], bool], pausing: Callable[[], bool]
 ) -> Generator[Progress, None, Sweep]:
     """Runs the vision encoder in place of a sweep, whose batch is chosen again afterwards."""
-    start = time.monotonic()
+    start = time.perf_counter()
     slot.snapshots = []
-    with slot.own_work():
+    with keep_awake(), slot.own_work():
         yield from slot.model.vision.encode(slot.need_state(), image_id, stopping, pausing)
-    return Sweep(0, time.monotonic() - start, 0, 0)
+    return Sweep(0, time.perf_counter() - start, 0, 0)
 
 
 def _hand_over(model: Model, slot: Slot, run: Run, speculator: Speculator) -> None:

@@ -6,11 +6,11 @@ import os
 import re
 import select
 import signal
+import sys
 from collections.abc import Iterator
 
 from textual import events
 from textual._xterm_parser import BRACKETED_PASTE_END, BRACKETED_PASTE_START, XTermParser
-from textual.drivers.linux_driver import LinuxDriver
 from textual.message import Message
 
 from k3tui.widgets.fields import MAX_PASTE
@@ -73,24 +73,31 @@ def _one_key_each(phrase: re.Match[str]) -> str:
     return "".join(f"\x1b[0;;{code}u" for code in phrase[1].split(":"))
 
 
-class TerminalDriver(LinuxDriver):
-    """Textual's driver, with its input read through an InputDecoder."""
+if sys.platform == "win32":  # a console delivers characters and not bytes
+    from textual.drivers.windows_driver import WindowsDriver
 
-    def run_input_thread(self) -> None:
-        decoder = InputDecoder()
-        while not self.exit_event.is_set():
-            if not select.select([self.fileno], [], [], _IDLE_SECONDS)[0]:
-                found = decoder.idle()
-            elif data := self._read():
-                found = decoder.feed(data)
-            else:  # the terminal has closed, and only its controlling process is sent SIGHUP
-                os.kill(os.getpid(), signal.SIGHUP)
-                return
-            for event in found:
-                self.process_message(event)
+    TerminalDriver = WindowsDriver
+else:
+    from textual.drivers.linux_driver import LinuxDriver
 
-    def _read(self) -> bytes:
-        try:
-            return os.read(self.fileno, 1 << 16)
-        except OSError:
-            return b""
+    class TerminalDriver(LinuxDriver):
+        """Textual's driver, with its input read through an InputDecoder."""
+
+        def run_input_thread(self) -> None:
+            decoder = InputDecoder()
+            while not self.exit_event.is_set():
+                if not select.select([self.fileno], [], [], _IDLE_SECONDS)[0]:
+                    found = decoder.idle()
+                elif data := self._read():
+                    found = decoder.feed(data)
+                else:  # the terminal has closed, and only its controlling process is sent SIGHUP
+                    os.kill(os.getpid(), signal.SIGHUP)
+                    return
+                for event in found:
+                    self.process_message(event)
+
+        def _read(self) -> bytes:
+            try:
+                return os.read(self.fileno, 1 << 16)
+            except OSError:
+                return b""

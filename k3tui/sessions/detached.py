@@ -8,6 +8,7 @@ import sys
 import threading
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 from k3tui.config import load_settings, open_model
 from k3tui.errors import K3Error
@@ -68,4 +69,6 @@ def _release_ended(runner: SessionRunner, store: SessionStore) -> None:
 
 
 if __name__ == "__main__":
-    main(OwnProcess.inherit(*sys.argv[1:]))
+    inherited = OwnProcess.inherit(Path(sys.argv[1]))
+    if inherited:
+        main(inherited)

@@ -7,6 +7,7 @@ itself is in sessions.db, so a record that is lost loses nothing.
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 import uuid
@@ -23,7 +24,14 @@ from k3tui.json_files import RecordError, read_record, write_record
 from k3tui.locks import FileLock, is_locked
 from k3tui.model import Budget
 from k3tui.sessions.store import SessionStore
-from k3tui.system import STOP_WORK, has_file_open, start_detached
+from k3tui.system import (
+    KILL_COMMAND,
+    STOP_WORK,
+    accept_signals,
+    holds_lock,
+    send_signal,
+    start_detached,
+)
 
 PUBLISH_SECONDS = 1.0
 _TIMEOUT_SECONDS = 120  # for another process to save its States
@@ -77,10 +85,11 @@ class WorkProcess:
     def __init__(self, path: Path, record: WorkRecord) -> None:
         self.path = path
         self.record = record
+        self._lock_path = path.with_suffix(".lock")
 
     @property
     def alive(self) -> bool:
-        return is_locked(self.path.with_suffix(".lock"))
+        return is_locked(self._lock_path)
 
     @property
     def unfinished(self) -> list[Task]:
@@ -152,7 +161,7 @@ class WorkProcess:
         if time.monotonic() > deadline:
             pid = self.record.pid
             raise K3Error(
-                f"Process {pid} does not stop. `kill -9 {pid}` ends it, and keeps the text."
+                f"Process {pid} does not stop. `{KILL_COMMAND} {pid}` ends it, and keeps the text."
             )
         time.sleep(0.05)
         self._reload()
@@ -161,16 +170,13 @@ class WorkProcess:
         self.record = _read(self.path) or self.record
 
     def _is_here(self) -> bool:
-        return self.record.pid > 0 and has_file_open(
-            self.record.pid, self.path.with_suffix(".lock")
-        )
+        return self.record.pid > 0 and holds_lock(self.record.pid, self._lock_path)
 
     def _send(self, number: signal.Signals) -> bool:
         """Signals the process that holds the lock, and no other that has the same pid."""
         if not self._is_here():
             return False
-        with suppress(ProcessLookupError):
-            os.kill(self.record.pid, number)
+        send_signal(self.record.pid, self._lock_path, number)
         return True
 
 
@@ -222,6 +228,8 @@ class OwnProcess(WorkProcess):
     def __init__(self, path: Path, record: WorkRecord, lock: FileLock) -> None:
         super().__init__(path, record)
         self._lock = lock
+        self._heir: subprocess.Popen[bytes] | None = None
+        accept_signals(self._lock_path)
         record.pid = os.getpid()
         record.host = socket.gethostname()
 
@@ -233,10 +241,11 @@ class OwnProcess(WorkProcess):
             return cls(path, WorkRecord(), FileLock.acquire(path.with_suffix(".lock")))
 
     @classmethod
-    def inherit(cls, path: str, descriptor: str) -> Self:
-        """Takes over a window's record and lock, from the arguments of a detached process."""
-        record = read_record(Path(path), WorkRecord) or WorkRecord()
-        return cls(Path(path), record, FileLock(int(descriptor)))
+    def inherit(cls, path: Path) -> Self | None:
+        """Takes over a window's record and lock once it has saved. None if it left no work."""
+        lock = FileLock.inherit()
+        record = read_record(path, WorkRecord)
+        return cls(path, record, lock) if record else None
 
     def publish(self, tasks: Iterable[Task]) -> None:
         """Writes the record. It does not wait for the disk, since this is done every second."""
@@ -246,10 +255,16 @@ class OwnProcess(WorkProcess):
         )
 
     def announce_detaching(self, tasks: Iterable[Task]) -> None:
-        """Publishes that the work is about to pass to a detached process."""
+        """Starts the detached process, which takes the work once this one closes or is killed.
+
+        Call it before saving, since Windows kills a process five seconds after its window closes.
+        """
+        command = [sys.executable, "-P", "-m", "k3tui.sessions.detached", str(self.path)]
         self.record.pid = 0
         self.record.detached = True
         self.publish(tasks)
+        with writing(self.path):
+            self._heir = start_detached(command, self._lock.descriptor)
 
     def close(self, tasks: list[Task], *, detach: bool = False) -> bool:
         """Leaves a record of these tasks, and says whether a detached process has taken them."""
@@ -257,10 +272,6 @@ class OwnProcess(WorkProcess):
             self.publish(tasks)
             if not tasks:
                 self.remove()
-            elif detach:
-                # It inherits the lock, which is therefore never free in between.
-                descriptor = self._lock.descriptor
-                module = [sys.executable, "-P", "-m", "k3tui.sessions.detached"]
-                start_detached([*module, self.path, str(descriptor)], descriptor)
-                return True
-        return False
+        if self._heir and self._heir.stdin:
+            self._heir.stdin.close()
+        return detach and bool(tasks)

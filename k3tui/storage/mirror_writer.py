@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from k3tui.awake import keep_awake
 from k3tui.catalog.pack_location import find_pack
 from k3tui.catalog.sums import identity_of
 from k3tui.checkpoint.checkpoint import Checkpoint, read_span
@@ -22,6 +23,7 @@ from k3tui.files import (
     free_space,
     nearest_existing,
     remove_partials,
+    supports_sparse_files,
     writing,
 )
 from k3tui.locks import locked
@@ -43,7 +45,7 @@ from k3tui.storage.mirrors import (
 )
 from k3tui.storage.opening import open_checked_pack
 from k3tui.storage.ranges import Ranges, blocks, length, merged, without
-from k3tui.system import drop_cached_pages, supports_sparse_files, sync_descriptor
+from k3tui.system import allow_holes, drop_cached_pages, sync_descriptor
 from k3tui.units import format_size
 
 _BLOCK = 8 << 20
@@ -93,6 +95,7 @@ def usable_space(folder: Path) -> int:
     return max(free_space(folder) - int(_LEFT_FREE * total), 0)
 
 
+@keep_awake()
 def make_mirror(
     checkpoint: Checkpoint, folder: Path, size: int | None, reserved: int, reporter: Reporter
 ) -> None:
@@ -260,6 +263,7 @@ class _Writer:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
         with path.open("r+b") as copy:
+            allow_holes(copy.fileno())
             for offset, size in batch:
                 copy.seek(offset)
                 copy.write(read_span(original.path, offset, size, "the weights", keep=False))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from k3tui.awake import keep_awake
 from k3tui.catalog.pack_location import PACK_FOLDER
 from k3tui.checkpoint.checkpoint import Checkpoint
 from k3tui.checkpoint.file_sums import Stamp
@@ -67,7 +68,7 @@ def originals(checkpoint: Checkpoint, trunk: Trunk) -> list[Original]:
     """The shards and the pack that hold a tile or an expert."""
     spans = np.concatenate([trunk.spans, np.concatenate(checkpoint.experts).reshape(-1, 3)])
     used = set(np.unique(spans[spans[:, 2] > 0, 0]).tolist())
-    names = {path: str(path.relative_to(checkpoint.folder)) for path in checkpoint.paths}
+    names = dict(zip(checkpoint.paths, checkpoint.files, strict=True))
     return [
         Original(file, path, names.get(path, path.name))
         for file, path in enumerate(trunk.paths)
@@ -171,12 +172,13 @@ def _candidate(mirror: Mirror, original: Original, path: Path, ranges: Ranges | 
     # Unlike the time of modification, the time of change cannot be set back.
     stats = [(file.size, file.modified_ns, file.changed_ns) for file in (source, copy)]
     stamp = hashlib.sha256(repr(stats).encode() + ranges.tobytes()).hexdigest()[:32]
-    name = str(path.relative_to(mirror.folder))
+    name = path.relative_to(mirror.folder).as_posix()
     if name not in mirror.files or mirror.files[name].stamp != stamp:
         mirror.files[name] = Comparison(stamp)
     return Candidate(original, path, ranges, copy, mirror.files[name])
 
 
+@keep_awake()
 def compare(mirror: Mirror, found: list[Candidate], reporter: Reporter) -> list[Candidate]:
     """The candidates that equal their originals. It reads only what was not compared before."""
     total = sum(length(candidate.unchecked) for candidate in found)

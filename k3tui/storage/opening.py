@@ -23,6 +23,7 @@ from k3tui.errors import DraftModelError, ModelError, ReadError, StateError
 from k3tui.files import data_dir
 from k3tui.reporter import Reporter
 from k3tui.storage.mirrors import verified_copies
+from k3tui.system import wsl
 from k3tui.validation import checked_path, wrong
 
 AnyPath = str | os.PathLike[str]
@@ -48,6 +49,11 @@ def open_checkpoint(
     checkpoint = Checkpoint(folder, Path(config) if config else None, layers)
     for notice in checkpoint.notices:
         reporter.notice(notice)
+    if any(map(wsl.on_windows_drive, checkpoint.paths)):
+        reporter.notice(
+            f"{folder} is on a drive of Windows, which WSL reads slowly, through a file server. "
+            "Run k3tui on Windows itself, or move the model to Linux's own disk."
+        )
     return checkpoint
 
 

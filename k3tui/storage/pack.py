@@ -1,6 +1,5 @@
 """Writes a pack: the trunk and the head in three quarters of the bytes, with nothing lost."""
 
-import os
 import time
 import zlib
 from collections import deque
@@ -13,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from k3tui import machine
+from k3tui.awake import keep_awake
 from k3tui.catalog.pack_check import StalePackError, check_pack
 from k3tui.catalog.pack_location import PACK_FOLDER, find_pack, remember_pack
 from k3tui.catalog.sums import DownloadRecord, identity_of
@@ -35,7 +35,7 @@ from k3tui.engine.packs import (
 from k3tui.engine.trunk import Matrix, Trunk, cut_trunk
 from k3tui.engine.zeros import AllowedZeros, only_zeros
 from k3tui.errors import K3Error, ModelError, OutputError, UsageError
-from k3tui.files import data_dir, free_space, writing
+from k3tui.files import can_write, data_dir, free_space, writing
 from k3tui.locks import locked
 from k3tui.reporter import Report
 from k3tui.system import drop_cached_pages, sync_descriptor
@@ -58,7 +58,7 @@ def default_pack_folder(checkpoint: Checkpoint) -> Path:
     folder = max(
         filter(Path.is_dir, folders), key=lambda f: ((f / PACK_FOLDER).exists(), free_space(f))
     )
-    if os.access(folder, os.W_OK) and folder.parent.name != "snapshots":
+    if folder.parent.name != "snapshots" and can_write(folder):
         return folder / PACK_FOLDER
     return data_dir() / "packs" / checkpoint.fingerprint
 
@@ -82,6 +82,7 @@ def encode_tile(weights: bytes) -> bytes:
     return tile
 
 
+@keep_awake()
 def pack(checkpoint: Checkpoint, folder: Path, report: Report, allow_zeros: bool = False) -> float:
     """Packs what is not yet packed, and returns the pack's size over that of the weights.
 

@@ -48,7 +48,7 @@ from k3tui.request.prompt import encode
 from k3tui.scheduler.checkpoints import Checkpoints, digest
 from k3tui.scheduler.scheduler import Scheduler
 from k3tui.scheduler.state_cache import StateCache
-from k3tui.system import peak_rss
+from k3tui.system import is_closed_pipe, peak_rss
 from k3tui.text import printable
 from k3tui.units import format_size, format_time, plural
 
@@ -340,7 +340,7 @@ class _SingleRun:
         try:
             self._console.write(text, sys.stderr if channel == "reasoning" else sys.stdout)
         except OSError as error:
-            if isinstance(error, BrokenPipeError) or self._stop.is_set():
+            if is_closed_pipe(error) or self._stop.is_set():
                 self._stop.request(CLOSED_PIPE)
             else:
                 self._stop.request("an error")

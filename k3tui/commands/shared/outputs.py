@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from k3tui.errors import UsageError
@@ -24,7 +24,7 @@ _READ_BACK = ("--save-state", "--save-logits", "--routing")
 
 # What a model is made of, or would be if it were there.
 _MODEL_FILES = (
-    *("config.json", "generation_config.json", "k3tui-download.json"),
+    *("config.json", "generation_config.json", "k3tui-download.json", "k3tui-links.json"),
     *("*.safetensors", "*.safetensors.index.json", "pack.bin", "trunk.bin", "trunk.json"),
     *("tiktoken.model", "tokenizer.*", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.*", "additional_chat_templates/*.jinja"),
@@ -112,7 +112,4 @@ def holding_folder(folder: Path, mode: int | None) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(OSError):
-            (folder / "batch.lock").unlink()
-            folder.rmdir()
-        lock.release()
+        lock.release_and_remove(folder / "batch.lock")

@@ -8,7 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from k3tui.engine.native import ALIGNMENT, Floats, floats, kernel_sets, lib
-from k3tui.system import DIRECT_READS, avoid_caching, drop_cached_pages, evict_cached_pages
+from k3tui.system import (
+    DIRECT_READS,
+    avoid_caching,
+    drop_cached_pages,
+    evict_cached_pages,
+    open_descriptor,
+    read_at,
+)
 
 _READERS = 32  # as many as reader.c gives a drive
 _BLOCK = 4 << 20
@@ -37,16 +44,16 @@ def disk_speed(places: Sequence[Place], seconds: float, readers: int = _READERS)
     buffers = [floats(room // 4, huge=True) for _ in range(min(readers, len(places)))]
     for buffer in buffers:
         buffer.fill(0)  # page faults are no part of a disk's speed
-    start = time.monotonic()
+    start = time.perf_counter()
 
     def read_some(buffer: Floats) -> tuple[int, float]:
         done = 0
-        began = time.monotonic()
+        began = time.perf_counter()
         for place in waiting:
             done += read_uncached(place, buffer)
-            if time.monotonic() - start > seconds:
+            if time.perf_counter() - start > seconds:
                 break
-        return done, time.monotonic() - began
+        return done, time.perf_counter() - began
 
     with ThreadPoolExecutor(len(buffers)) as pool:
         counts, times = zip(*pool.map(read_some, buffers), strict=True)
@@ -58,9 +65,9 @@ def disk_latency(places: Sequence[Place]) -> float:
     times = []
     buffer = floats(ALIGNMENT // 4)
     for path, offset, _ in places:
-        start = time.monotonic()
+        start = time.perf_counter()
         read_uncached((path, offset, ALIGNMENT), buffer)
-        times.append(time.monotonic() - start)
+        times.append(time.perf_counter() - start)
     return statistics.median(times)
 
 
@@ -80,14 +87,14 @@ def _read(path: Path, direct: int, offset: int, buffer: Floats) -> int:
 
     Some filesystems accept O_DIRECT and buffer anyway.
     """
-    descriptor = os.open(path, os.O_RDONLY | direct)
+    descriptor = open_descriptor(path, os.O_RDONLY | direct)
     size = buffer.nbytes
     trusted = direct and size < SMALL_READ
     try:
         if not trusted:
             avoid_caching(descriptor)
             evict_cached_pages(descriptor, offset, size)
-        return os.preadv(descriptor, [buffer.data], offset)
+        return read_at(descriptor, buffer.data, offset)
     finally:
         if not trusted:
             drop_cached_pages(descriptor, offset, size)

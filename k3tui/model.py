@@ -19,8 +19,8 @@ from k3tui.engine.native import Floats, choose_kernels, kernel_sets
 from k3tui.engine.perf import probes
 from k3tui.engine.perf.bandwidth import Sources
 from k3tui.engine.perf.cost_model import CostModel, Drafts, Prediction
+from k3tui.engine.perf.estimator import Estimator, PresetEstimate
 from k3tui.engine.perf.rates import measure_drives, try_machine
-from k3tui.engine.plan import Plan
 from k3tui.engine.presets import CAPS, PRESETS, Budget, check_preset
 from k3tui.engine.state import State, StateHeader, check_ids, check_length, new_seed, state_bytes
 from k3tui.engine.sweeps import Progress, Run, Sweep
@@ -76,17 +76,6 @@ _RELEASED_ENDS = frozenset({163585, 163586})  # K3's two stop ids: its config na
 
 class OtherWeightsError(StateError):
     """A sound state file has this model's fingerprint, but is not known to be of its weights."""
-
-
-@dataclass(frozen=True)
-class PresetEstimate:
-    """What a preset would do with this model on this machine."""
-
-    preset: str
-    ceiling: int  # the RSS that it allows
-    plan: Plan
-    prediction: Prediction
-    refusal: str  # why it does not fit, if it does not
 
 
 @dataclass(frozen=True)
@@ -175,7 +164,7 @@ class Model:
         self.pack_folder = trunk.paths[-1].parent if trunk.paths != checkpoint.paths else None
         self._sources = Sources(checkpoint, trunk, copies)
         rates = try_machine(self._sources, trunk.size, self.kernels, self.threads)
-        self.cost_model = CostModel(checkpoint, trunk, rates)
+        self.cost_model = CostModel(checkpoint, trunk, rates, self.engine.planner)
         if self.engine.draft_model:
             self.cost_model.drafts = Drafts(
                 self.engine.draft_model.acceptance.expected, self.engine.draft_model.tiles.size
@@ -324,26 +313,16 @@ class Model:
 
     # ---- Speed ----
 
+    def estimator(self, context: int = 0) -> Estimator:
+        """Estimates budgets as things stand now, for a token that follows `context` others."""
+        return Estimator(self.engine, self.cost_model, context)
+
     def estimate_presets(self, context: int = 0) -> list[PresetEstimate]:
-        return [self.estimate_preset(preset, context) for preset in PRESETS]
+        return list(map(self.estimator(context).estimate, PRESETS))
 
     def estimate_preset(self, budget: Budget | str, context: int = 0) -> PresetEstimate:
         """The plan and the cost of decoding a token under a budget, after `context` others."""
-        plan, ceiling = self.engine.preview(budget, 1, context)
-        try:
-            resolved = self.engine.check_budget(budget)
-            account = self.engine.account
-            if context:
-                account.check(
-                    resolved, BatchShape(context=context), account.in_place_of_states(1, context)
-                )
-            refusal = ""
-        except BudgetError as error:
-            refusal = str(error)
-        name = budget if isinstance(budget, str) else budget.name
-        return PresetEstimate(
-            name, ceiling, plan, self.cost_model.predict_token(plan, context), refusal
-        )
+        return self.estimator(context).estimate(budget)
 
     def predict_token(self, context: int = 0) -> Prediction:
         """The cost of decoding a token under the present budget, after `context` others."""

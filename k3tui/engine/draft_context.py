@@ -43,6 +43,11 @@ class DraftContext:
     def cached(self) -> int:
         return self.cached_until - self.first
 
+    @property
+    def cache_bytes(self) -> int:
+        """The bytes that the cached positions take."""
+        return 4 * self.cached * self._cache_floats * len(self.caches)
+
     def coverage(self, end: int) -> Coverage:
         """What it holds of the positions before `end`."""
         return Coverage(

@@ -46,6 +46,13 @@ class BatchShape(NamedTuple):
         return BatchShape(runs, positions, _round_up(context, _CONTEXT_STEP), logit_rows, drafts)
 
 
+class Needs(NamedTuple):
+    """The bytes that the process needs apart from weights."""
+
+    sweep: int  # for one sweep
+    kept: int  # what a plan leaves free: enough for that sweep, and for a short turn or drafts
+
+
 class MemoryAccount:
     """Adds up Python's overhead, jobs, States and a sweep's needs. The rest goes to weights."""
 
@@ -167,6 +174,22 @@ class MemoryAccount:
         overhead = _round_up(self._overhead, _OVERHEAD_STEP) + MARGIN + self.held_by_jobs()
         return overhead + self.held_by_states() + growth + self.sweep_bytes(size)
 
+    def needs(self, size: BatchShape, growth: int = 0) -> Needs:
+        beside = self.beside_weights(size, growth)
+        spare = max(self.growth(_FEW) - self.held_by_sweeps(), growth)
+        kept = max(beside, self.beside_weights(_default_shape(size), spare))
+        reserved = sum(self.reservations)
+        return Needs(beside + reserved, kept + reserved)
+
+    # ---- What is resident ----
+
+    def written_by_states(self, layer: int) -> int:
+        """The bytes that live States have had written to them, while a sweep is at `layer`.
+
+        Their other pages are not resident. A sweep's residuals are working memory, and left out.
+        """
+        return sum(_written_bytes(state, layer) for state in self._live())
+
     # ---- What is allowed ----
 
     def cap(self, budget: Budget) -> int:
@@ -191,12 +214,12 @@ class MemoryAccount:
 
     def plan(self, budget: Budget, size: BatchShape, growth: int = 0) -> tuple[Plan, int]:
         """The plan for a sweep, and the RSS that it can reach, which may be over the budget."""
-        beside = self.beside_weights(size, growth)
-        spare = max(self.growth(_FEW) - self.held_by_sweeps(), growth)
-        room = self.cap(budget) - max(beside, self.beside_weights(_default_shape(size), spare))
-        reserved = sum(self.reservations)
-        plan = self._planner.plan(room - reserved, budget.trunk, budget.cache)
-        return plan, plan.size + beside + reserved
+        return self.plan_beside(budget, self.needs(size, growth))
+
+    def plan_beside(self, budget: Budget, needs: Needs) -> tuple[Plan, int]:
+        """The plan for what `needs` leave of a budget, and the RSS that it can reach."""
+        plan = self._planner.plan(self.cap(budget) - needs.kept, budget.trunk, budget.cache)
+        return plan, plan.size + needs.sweep
 
     def ceiling(self, budget: Budget, peak: int) -> int:
         """The RSS to show as the budget, given a plan's peak."""
@@ -268,6 +291,21 @@ def largest_fitting(limit: int, fits: Callable[[int], bool]) -> int:
     if limit and fits(limit):
         return limit
     return bisect.bisect_left(range(1, limit), True, key=lambda count: not fits(count))
+
+
+def _written_bytes(state: State, running_layer: int) -> int:
+    suspended = state.suspended
+    passed = max(running_layer if state.sweeping else 0, suspended.step // 2 if suspended else 0)
+    # A rewind leaves its pages resident, but a snapshot is counted before it is written.
+    kept = max(state.computed, state.counted) if state.computed else 0
+    floats = 0 if state.logits is None else state.config.vocabulary
+    for index, layer in enumerate(state.config.attention):
+        if index < passed:
+            floats += layer.state_floats + max(kept, state.begun) * layer.position_floats
+        elif kept:
+            floats += layer.state_floats + kept * layer.position_floats
+    draft = state.draft
+    return 4 * floats + state.image_features.nbytes + (draft.cache_bytes if draft else 0)
 
 
 def _default_shape(size: BatchShape) -> BatchShape:

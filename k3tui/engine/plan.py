@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from k3tui.units import MB
 
 RING_TILES = 32
 MAX_RING_FACTOR = 8  # how many times wider than RING_TILES the ring may grow, on one drive
+_STREAMED_RINGS = 4  # a wide ring holds at most one part in so many of what is streamed
 EXPERT_BYTES_IN_FLIGHT = 160 * MB
 MAX_EXPERTS_IN_FLIGHT = 32
 
@@ -104,6 +106,29 @@ class Planner:
             size=ring + sum(pinned) + (cached + in_flight) * self.slot,
         )
 
+    def earlier_peaks(self, plan: Plan) -> list[Plan]:
+        """The smaller plans that read further ahead than `plan` does.
+
+        More room never unpins a tile or drops an expert. But as the last of the trunk is pinned,
+        the ring narrows, and a draft model takes the slots of prefetched experts.
+        """
+        return [
+            peak
+            for peak in self._peaks
+            if peak.pinned_bytes <= plan.pinned_bytes
+            and (
+                peak.ring_bytes > plan.ring_bytes > 0
+                or peak.experts_in_flight > plan.experts_in_flight
+            )
+        ]
+
+    @cached_property
+    def _peaks(self) -> list[Plan]:
+        """The last plan before each narrowing of the ring, and the last that has a ring."""
+        whole = self.trunk_bytes + self.in_flight * self.slot
+        streamed = [_STREAMED_RINGS * width * self._ring for width in range(2, MAX_RING_FACTOR + 1)]
+        return [self.plan(whole - size) for size in (*streamed, 1) if whole - size > self.floor]
+
     def sizes(self, tiles: Sequence[int]) -> list[int]:
         """The memory that so many leading tiles of each layer take."""
         return [int(f[n - 1]) if n else 0 for f, n in zip(self._filled, tiles, strict=True)]
@@ -117,9 +142,19 @@ class Planner:
         """The ring's bytes: enough to keep every drive busy, even while pinned layers compute."""
         pinned = min(room, allowed)
         streamed = self.trunk_bytes - pinned
-        for_runs = min(min(pinned / streamed, MAX_RING_FACTOR) * self._ring, streamed / 4)
+        for_runs = min(pinned / streamed, MAX_RING_FACTOR) * self._ring
+        for_runs = min(for_runs, streamed / _STREAMED_RINGS)
         wide = int(min(max(self._ring_for_drives, for_runs), room / 2))
-        return min(max(wide // self._ring, 1) * self._ring, self.trunk_bytes)
+        widths = range(2, wide // self._ring + 1)
+        # It widens only by the memory gained since a width fell due, so more memory unpins nothing.
+        gained = [(width - 1) * self._ring + room - self._room_for(width) for width in widths]
+        return int(min((len(widths) + 1) * self._ring, self.trunk_bytes, *gained))
+
+    def _room_for(self, width: int) -> float:
+        """The least room in which `_ring_for` wants a ring that is `width` times the narrowest."""
+        ring = width * self._ring
+        for_runs = 0 if ring <= self._ring_for_drives else self.trunk_bytes * width / (width + 1)
+        return max(for_runs, 2 * ring)
 
     def _pin(self, room: float) -> tuple[int, ...]:
         tiles = [0] * len(self._filled)

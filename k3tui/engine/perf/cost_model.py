@@ -1,19 +1,20 @@
 """Predicts the time of a sweep under any plan, from rates measured on this machine."""
 
+import copy
 import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from k3tui.checkpoint.checkpoint import Checkpoint
 from k3tui.checkpoint.network import Gqa
 from k3tui.engine.draft_context import MAX_DRAFTS
 from k3tui.engine.perf.locality import Locality
 from k3tui.engine.perf.rates import Rates
-from k3tui.engine.plan import Plan
+from k3tui.engine.plan import Plan, Planner
 from k3tui.engine.sweeps import Pairs, Sweep, pairs
 from k3tui.engine.trunk import Trunk
 
@@ -76,7 +77,10 @@ class _Ring:
 class CostModel:
     """Predicts the time of sweeps for one model, and learns from those that it observes."""
 
-    def __init__(self, checkpoint: Checkpoint, trunk: Trunk, rates: Rates) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, trunk: Trunk, rates: Rates, planner: Planner | None = None
+    ) -> None:
+        self._planner = planner
         self._config = config = checkpoint.config
         self.rates = rates
         self.drafts: Drafts | None = None
@@ -105,6 +109,15 @@ class CostModel:
         self._scan_bytes = 4 * sum(indexer.dim for indexer in indexers)
         self._seen: Counter[str] = Counter()
 
+    def frozen(self) -> Self:
+        """A copy that later sweeps do not correct, so that its predictions can be compared."""
+        frozen = copy.copy(self)
+        frozen.rates = replace(self.rates)
+        frozen.locality = copy.deepcopy(self.locality)
+        if self.drafts:
+            frozen.drafts = Drafts(list(self.drafts.acceptance()).copy, self.drafts.size)
+        return frozen
+
     def _multiplied(self, size: int) -> float:
         """An expert's cost to multiply, in bytes loaded. MXFP4 costs more than its size."""
         return max(size, self._expert_weights) if size else 0
@@ -115,7 +128,9 @@ class CostModel:
         return sum(self._layer_bytes) + used * experts
 
     def _loading_seconds(self, used: float, reading: bool) -> float:
-        rate = (reading and self.rates.memory_while_reading) or self.rates.memory
+        rate = self.rates.memory
+        if reading and self.rates.memory_while_reading:
+            rate = min(rate, self.rates.memory_while_reading)
         return self._loaded(used) / rate
 
     def _compute_seconds(self, positions: int, used: float, reading: bool) -> float:
@@ -237,7 +252,18 @@ class CostModel:
         return Prediction(max(compute, read / rates.disk / rates.bandwidth.tiles), compute, read, 0)
 
     def predict_token(self, plan: Plan, context: int = 0) -> Prediction:
-        """The cost of decoding one token, with the number of drafts that makes it fastest."""
+        """The cost of decoding one token, with the number of drafts that makes it fastest.
+
+        It never rises with the planner's room. Each thing that a plan holds only saves time, since
+        reading never speeds compute up. Where the planner trades read-ahead for pinned tiles, the
+        trade is taken to lose nothing.
+        """
+        own = self._predict_token(plan, context)
+        peaks = self._planner.earlier_peaks(plan) if self._planner else []
+        times = [self._predict_token(peak, context).seconds for peak in peaks]
+        return own._replace(seconds=min([own.seconds, *times]))
+
+    def _predict_token(self, plan: Plan, context: int) -> Prediction:
         best = self.predict(plan, 1, context)
         if not self.drafts:
             return best
@@ -302,12 +328,14 @@ class CostModel:
         return (tiles + experts / bandwidth.experts) / sweep.reading_seconds
 
     def _learn_weights(self, sweep: Sweep, used: float, compute: float, reading: bool) -> None:
-        if sweep.positions == 1:
-            self._learn(
-                "memory_while_reading" if reading else "memory", self._loaded(used) / compute
-            )
-            if not self._seen["memory"]:
-                self.rates.memory = max(self.rates.memory, self.rates.memory_while_reading)
+        rates = self.rates
+        # The two rates of memory may date from different loads, so the newer one bounds the other.
+        if sweep.positions == 1 and reading:
+            self._learn("memory_while_reading", self._loaded(used) / compute)
+            rates.memory = max(rates.memory, rates.memory_while_reading)
+        elif sweep.positions == 1:
+            self._learn("memory", self._loaded(used) / compute)
+            rates.memory_while_reading = min(rates.memory_while_reading, rates.memory)
         else:
             loading = min(self._loading_seconds(used, reading), 0.9 * compute)
             extra = math.sqrt(compute**2 - loading**2)

@@ -120,7 +120,7 @@ def test_links_and_escapes_in_a_reply_do_nothing(monkeypatch):
     async def script(pilot, main):
         monkeypatch.setattr(pilot.app, "open_url", pytest.fail)
         say(main, "Hello", f"{reply}\n\n|{reply}|\n|-|\n\n```{reply}\n{reply}")
-        await sees(pilot, "here (http://a.example/␛<U+202E>) ␛]8;;http://b.example␇ [@click=")
+        await sees(pilot, "here (http://a.example/%1B%E2%80%AE) ␛]8;;http://b.example␇ [@click=")
         pane = main.transcript.pane
         for segment in (s for y in range(pane.size.height) for s in pane.render_line(y)):
             assert not (CONTROLS.search(segment.text) or segment.style.link)

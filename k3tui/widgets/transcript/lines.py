@@ -13,6 +13,7 @@ from rich.text import Text
 
 from k3tui.text import printable
 
+PROSE_WIDTH = 88  # columns; the eye loses its place in longer lines
 _TAB_WIDTH = 4
 _RUNS = re.compile(r"\r?\n|\t|[^\r\n\t]+|\r")
 _CONSOLE = Console()  # Rich needs one to wrap text; nothing is written to it

@@ -1,21 +1,20 @@
 """Lays out a piece of Markdown. A link is only text, with its address beside it."""
 
+import re
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, zip_longest
 
-from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode as Node
 from pygments.token import Token
 from rich.cells import cell_len
 from textual.highlight import HighlightTheme, highlight
 
 from k3tui.text import printable_in_place
-from k3tui.widgets.transcript.lines import Line, Span, wrap
-from k3tui.widgets.transcript.pieces import BLOCK_RULES, TextPiece
+from k3tui.widgets.transcript.dialect import make_parser
+from k3tui.widgets.transcript.lines import PROSE_WIDTH, Line, Span, wrap
+from k3tui.widgets.transcript.pieces import TextPiece
 
-_INLINE_RULES = ["backticks", "emphasis", "escape", "image", "link", "newline", "strikethrough"]
-_PARSER = MarkdownIt("zero", {"maxNesting": 100}).enable(BLOCK_RULES + _INLINE_RULES)
-_PARSER.disable("text_join")  # so that every run of text can be found in the source as it is
+_PARSER = make_parser()
 
 _MUTED = "$foreground-muted"
 _RULE = "$foreground 25%"
@@ -59,7 +58,7 @@ class _Syntax(HighlightTheme):
 def markdown_lines(piece: TextPiece, width: int) -> list[Line]:
     """Renders a piece of Markdown as lines of at most `width` cells."""
     source = piece.opener + piece.text
-    layout = _Layout(source, piece.offset - len(piece.opener))
+    layout = _Layout(source, piece.offset - len(piece.opener), max(width - PROSE_WIDTH, 0))
     lines = list(layout.blocks(Node(_PARSER.parse(source)), width))
     # The opener's own lines were shown by an earlier piece.
     repeated = [n for n, line in enumerate(lines) if piece.opener and 0 <= line.end <= piece.offset]
@@ -67,9 +66,13 @@ def markdown_lines(piece: TextPiece, width: int) -> list[Line]:
 
 
 class _Layout:
-    """Walks the syntax tree of `source`, which starts at `offset`, and yields styled lines."""
+    """Walks the syntax tree of `source`, which starts at `offset`, and yields styled lines.
 
-    def __init__(self, source: str, offset: int) -> None:
+    Code and tables take the whole width. Prose leaves `gutter` columns free on the right.
+    """
+
+    def __init__(self, source: str, offset: int, gutter: int) -> None:
+        self._gutter = gutter
         self._source = source
         self._offset = offset
         self._rows = source.split("\n")
@@ -99,29 +102,38 @@ class _Layout:
             yield from self._block(node, width)
 
     def _block(self, node: Node, width: int) -> Iterable[Line]:
+        prose_width = max(width - self._gutter, min(width, PROSE_WIDTH // 2))
         match node.type:
-            case "paragraph":
-                return wrap(self._inline(node), width)
+            case "paragraph" | "math":
+                return wrap(self._inline(node), prose_width)
             case "heading":
-                return wrap(self._inline(node, _HEADINGS.get(node.tag, "bold")), width)
+                return wrap(self._inline(node, _HEADINGS.get(node.tag, "bold")), prose_width)
             case "fence" | "code_block":
                 return self._code(node, width)
             case "table":
                 return self._table(node, width)
             case "hr":
-                return [Line((Span("─" * width, _RULE),))]
+                row = self._rows[node.map[0] if node.map else 0]
+                written = row[row.find(node.markup[0]) :].strip()
+                if " " in written:  # it may be a crontab's five stars
+                    return wrap([self._span(written)], width)
+                return [Line((Span("─" * prose_width, _RULE),))]
             case "blockquote" if width > _MIN_WIDTH:
                 return [
                     line.with_margin(Span("┃ ", _RULE)) for line in self.blocks(node, width - 2)
                 ]
-            case "list_item" if width > _MIN_WIDTH:
+            case "list_item":
                 return self._item(node, width)
         return self.blocks(node, width)
 
     def _item(self, node: Node, width: int) -> Iterator[Line]:
         bullet = "• " if node.level < 2 else "◦ "
-        if node.info:  # the number of an item in an ordered list
-            bullet = f"{node.info}. "
+        if node.info or node.markup == "+":  # an item's number, or what may be a sign
+            bullet = f"{node.info}{node.markup} "
+        if width - len(bullet) < _MIN_WIDTH:
+            yield from wrap([Span(bullet, "$text-accent")], width)
+            yield from self.blocks(node, width)
+            return
         first, *rest = list(self.blocks(node, width - len(bullet))) or [Line()]
         spans = (Span(bullet, "$text-accent"), *first.margin, *first.spans)
         yield first._replace(spans=spans, margin=())
@@ -131,7 +143,7 @@ class _Layout:
         language = "".join(node.info.split()[:1])
         lines: list[Line] = []
         if language:
-            lines += wrap([self._span(language, f"italic {_MUTED}")], width - 2)
+            lines += wrap([self._span(node.info.strip(), f"italic {_MUTED}")], width - 2)
         if node.type == "fence" and node.map:
             self._cursor = self._starts[node.map[0] + 1]
         rows = node.content.removesuffix("\n").split("\n")
@@ -183,15 +195,14 @@ class _Layout:
             elif node.type in ("link", "image"):
                 words = list(self._inline(node, own))
                 yield from words
-                address = _PARSER.normalizeLinkText(
-                    str(node.attrs.get("href", node.attrGet("src") or ""))
-                )
+                address = str(node.attrs.get("href", node.attrGet("src") or ""))
                 if address != "".join(word.text for word in words):
                     yield from (Span(" (", _MUTED), self._span(address, _MUTED), Span(")", _MUTED))
             elif node.children or node.is_nested:
                 yield from self._inline(node, own)
-            elif node.content:
-                yield self._span(node.content, own)
+            else:  # a line at a time, since the source may indent each line of LaTeX
+                for text in filter(None, re.split("(\n)", node.content)):
+                    yield self._span(text, own)
 
 
 def _width(spans: Iterable[Span]) -> int:

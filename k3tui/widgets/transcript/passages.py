@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from k3tui.sessions.turns import Turn
 from k3tui.units import plural
-from k3tui.widgets.transcript.lines import Line, Span, wrap
+from k3tui.widgets.transcript.lines import PROSE_WIDTH, Line, Span, wrap
 from k3tui.widgets.transcript.markdown import markdown_lines
 from k3tui.widgets.transcript.pieces import TextPiece, markdown_pieces, plain_pieces
 
@@ -97,7 +97,7 @@ class Passage(NamedTuple):
             return markdown_lines(self.piece, width)
         margin, style, background = _STYLES[self.kind]
         span = Span(self.piece.text, style, None if self.kind == "note" else self.piece.offset)
-        lines = wrap([span], width - len(margin.text))
+        lines = wrap([span], min(width, PROSE_WIDTH) - len(margin.text))
         return [
             Line(line.spans, (margin,), background, line.continues, self.action) for line in lines
         ]

@@ -3,20 +3,19 @@
 A cut depends only on what comes before it and just after, so it stays put as the text grows.
 """
 
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from markdown_it import MarkdownIt
+from k3tui.widgets.transcript.dialect import make_parser
 
 MAX_PIECE_LENGTH = 3000  # characters; laying out more at every token would make typing lag
 
-# Left out: HTML; entities, which can spell control characters; references, which would vanish;
-# and underlined headings, which a line would turn into at the first "-" of a list that follows it.
-BLOCK_RULES = ["blockquote", "code", "fence", "heading", "hr", "list", "table"]
-_BLOCKS = MarkdownIt("zero", {"maxNesting": 100}).enable(BLOCK_RULES).disable("inline")
-_OPENING_LINES = {"fence": 1, "list_item_open": 1, "table_open": 2}
+_BLOCKS = make_parser().disable("inline")
+_OPENING_LINES = {"fence": 1, "list_item_open": 1, "math_open": 1, "table_open": 2}
+_BEFORE_LAST_WORD = re.compile(r".* (?=[^\W\d_])")  # a sign or a number could start a list
 
 
 class TextPiece(NamedTuple):
@@ -49,8 +48,11 @@ def markdown_pieces(text: str) -> Iterator[TextPiece]:
 
 
 def _whole_lines(window: str) -> str:
-    """Returns `window` up to its last newline, or else its last space, or else all of it."""
-    return window[: window.rfind("\n") + 1 or window.rfind(" ") + 1 or len(window)]
+    """Returns `window` up to its last newline, or else its last word, or else all of it."""
+    if "\n" in window:
+        return window[: window.rfind("\n") + 1]
+    words = _BEFORE_LAST_WORD.match(window)
+    return words[0] if words else window[: window.rfind(" ") + 1 or len(window)]
 
 
 @lru_cache(512)

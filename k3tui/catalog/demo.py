@@ -36,24 +36,28 @@ def small_demo() -> Path:
     return Path(str(resources.files("k3tui.assets") / "demo"))
 
 
+def widened_folder() -> Path:
+    """Where the widened demo is, once it has been opened."""
+    return cache_dir() / "demo" / Checkpoint(small_demo()).fingerprint
+
+
 def open_demo(reporter: Reporter) -> Path:
     """The widened demo's folder, or else the small one's with a notice of why."""
-    small = Checkpoint(small_demo())
-    folder = cache_dir() / "demo" / small.fingerprint
+    folder = widened_folder()
     if _is_complete(folder):
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock.acquire(folder.parent / "lock"):
             if not _is_complete(folder):
-                _write_widened(small, folder, reporter.progress)
+                _write_widened(Checkpoint(small_demo()), folder, reporter.progress)
     except (OSError, OutputError) as error:
         cause = getattr(error, "strerror", None) or "the write failed"
         reporter.notice(
             f"The demo could not be widened in {folder.parent} ({cause}), so it runs at its own "
             "size: the text is the same, but presets will differ little."
         )
-        return small.folder
+        return small_demo()
     return folder
 
 

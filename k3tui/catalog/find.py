@@ -36,10 +36,14 @@ def find_folder(name: str) -> Path:
 
 def missing_release(name: str) -> str | None:
     """If `name` means a known release that has not been downloaded, its short name."""
-    release = release_name(name)
-    if not release or os.path.lexists(name) or _downloaded(repository_of(name)):
-        return None
-    return release
+    return release_name(name) if could_download(name) else None
+
+
+def could_download(name: str) -> bool:
+    """Whether `name` is a short name or a repository id, and means nothing on this machine."""
+    repository = repository_of(name)
+    is_id = _REPOSITORY.fullmatch(repository) is not None
+    return is_id and not os.path.lexists(name) and not _downloaded(repository)
 
 
 def _downloaded(repository: str) -> Path | None:
@@ -79,7 +83,7 @@ def _check_is_model_folder(path: Path, name: str) -> Path:
     if path.suffix == ".gguf" or (any(path.glob("*.gguf")) and not any(path.glob("*.safetensors"))):
         raise ModelError(
             f"{path} is GGUF, which k3tui does not run: it needs the released safetensors. "
-            "`k3tui doctor` lists models to download."
+            "`k3tui models` lists models to download."
         )
     if path.is_file():
         raise ModelError(

@@ -18,14 +18,14 @@ class _PackRecord(msgspec.Struct):
     folder: str
 
 
-def _record_path(checkpoint: Checkpoint) -> Path:
+def record_path(checkpoint: Checkpoint) -> Path:
     return data_dir() / "packs" / f"{checkpoint.fingerprint}.json"
 
 
 def find_pack(checkpoint: Checkpoint) -> Path | None:
     """The folder that the checkpoint was last packed into. Its drive may be unplugged."""
     with suppress(RecordError):
-        record = read_record(_record_path(checkpoint), _PackRecord)
+        record = read_record(record_path(checkpoint), _PackRecord)
         if record:
             return Path(record.folder)
     beside = checkpoint.folder / PACK_FOLDER
@@ -34,7 +34,7 @@ def find_pack(checkpoint: Checkpoint) -> Path | None:
 
 def remember_pack(checkpoint: Checkpoint, folder: Path) -> None:
     """Records a pack's folder. One beside the shards has no record, so that it moves with them."""
-    path = _record_path(checkpoint)
+    path = record_path(checkpoint)
     if folder.resolve() == (checkpoint.folder / PACK_FOLDER).resolve():
         with writing(path):
             path.unlink(missing_ok=True)

@@ -98,6 +98,10 @@ class Projection:
     def min_budget(self, context: int = 0, positions: int = 1) -> int:
         return self._beside_weights(context, positions) + self._planner.floor
 
+    def fits(self, budget: float, context: int = 0) -> bool:
+        """Whether a token can be decoded in the budget, after `context` others."""
+        return context <= self.config.context and self.min_budget(context) <= budget
+
     def plan(self, budget: float, context: int = 0, positions: int = 1) -> Plan:
         return self._planner.plan(budget - self._beside_weights(context, positions))
 

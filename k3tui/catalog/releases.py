@@ -28,6 +28,12 @@ def _qwen(
 
 STARTER_MODEL = "granite"  # the one to try after the demo
 LAPTOP_MODEL = "gpt-oss-20b"  # the one for daily use on a laptop
+RECOMMENDED = {  # smallest first, each with what it is good for
+    "smollm2": "a tiny model, for a slow machine or a full disk",
+    STARTER_MODEL: "a real model, for a quick first try",
+    LAPTOP_MODEL: "a reasoning model, for daily use",
+    "gpt-oss-120b": "a large reasoning model, for daily use",
+}
 RELEASES = {
     "smollm2": Release(
         "HuggingFaceTB/SmolLM2-135M-Instruct",

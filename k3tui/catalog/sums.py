@@ -20,6 +20,7 @@ from k3tui.json_files import read_record, write_record
 from k3tui.reporter import Report
 
 RECORD = "k3tui-download.json"
+WORKING_FOLDER = ".k3tui-download"  # has the lock and the partial files of an unfinished download
 _VERSION: Final = 2
 _SHA256_DIGITS = 64
 _SUM = re.compile("[0-9a-f]{64}|[0-9a-f]{40}")

@@ -7,53 +7,56 @@ from pathlib import Path
 
 from k3tui import machine
 from k3tui.catalog.find import DEMO, missing_release
-from k3tui.catalog.projection import Rates, check_context
-from k3tui.catalog.releases import RELEASES, STARTER_MODEL
-from k3tui.catalog.speeds import measure_processor
+from k3tui.catalog.projection import check_context
+from k3tui.catalog.releases import RECOMMENDED, RELEASES, STARTER_MODEL
 from k3tui.catalog.verify import verify
 from k3tui.commands.drives import print_placement_advice
 from k3tui.commands.info import Rows, print_presets
+from k3tui.commands.models import next_commands, print_models
 from k3tui.commands.shared.console import Console, print_next, print_table
-from k3tui.commands.shared.projections import token_time
 from k3tui.config import load_settings
-from k3tui.diagnostics.doctor import RECOMMENDED, FolderCheck, ModelCheck, check_folder, check_model
+from k3tui.diagnostics.doctor import ModelCheck, check_model
 from k3tui.errors import BudgetError, K3Error, ModelError
-from k3tui.files import data_dir
-from k3tui.model import CAPS, Model, choose_kernels, kernel_sets
+from k3tui.files import data_dir, free_space
+from k3tui.library.entries import list_entries, remote_entry
+from k3tui.library.predictions import MachineSpeeds, measure_machine, predict
+from k3tui.library.table import ModelTable
+from k3tui.model import Model, kernel_sets
 from k3tui.reporter import ignore_progress
 from k3tui.units import format_size, plural
+
+_LARGEST = "kimi-k3"
 
 
 def main(args: Namespace) -> int:
     check_context(args.context)
-    kernels = choose_kernels(None)
-    rates = measure_processor(kernels, machine.usable_cores())
-    rows = _machine_rows(kernels, rates)
+    speeds = measure_machine()
+    rows = _machine_rows(speeds)
     if args.folders:
         print_table(rows)
-        print_placement_advice(args, rates)
+        print_placement_advice(args, speeds.rates)
     elif args.model is None:
-        _print_without_model(rows, data_dir(), None, rates, args.context)
+        _print_without_model(rows, data_dir(), None, speeds, args.context)
     else:
-        with _open(args, rows, rates) as model:
+        with _open(args, rows, speeds) as model:
             _print_with_model(rows, model, args)
     return 0
 
 
-def _machine_rows(kernels: str, rates: Rates) -> Rows:
+def _machine_rows(speeds: MachineSpeeds) -> Rows:
     cores = plural(machine.usable_cores(), "usable core")
     processor = f"{cores}; kernels: {', '.join(kernel_sets())}"
-    if kernels == "scalar":
+    if speeds.kernels == "scalar":
         processor += " (without AVX2 and FMA, the engine is very slow)"
     free = format_size(machine.available_memory())
     total = format_size(machine.total_memory())
     return [
         ("Processor", processor),
-        ("Memory", f"{free} free of {total}, multiplied at {format_size(rates.memory)}/s"),
+        ("Memory", f"{free} free of {total}, multiplied at {format_size(speeds.memory)}/s"),
     ]
 
 
-def _open(args: Namespace, rows: Rows, rates: Rates) -> Model:
+def _open(args: Namespace, rows: Rows, speeds: MachineSpeeds) -> Model:
     """Opens the model. If that fails, it prints what is known and what to try, and then raises."""
     try:
         with Console() as console:
@@ -64,7 +67,7 @@ def _open(args: Namespace, rows: Rows, rates: Rates) -> Model:
         path = Path(args.model)
         if isinstance(error, ModelError) and not os.path.lexists(path / "config.json"):
             wanted = missing_release(args.model)
-            _print_without_model(rows, data_dir() if wanted else path, wanted, rates, args.context)
+            _print_without_model(rows, data_dir() if wanted else path, wanted, speeds, args.context)
         else:
             print_table(rows)
             if not isinstance(error, BudgetError):
@@ -73,52 +76,36 @@ def _open(args: Namespace, rows: Rows, rates: Rates) -> Model:
 
 
 def _print_without_model(
-    rows: Rows, folder: Path, wanted: str | None, rates: Rates, context: int
+    rows: Rows, folder: Path, wanted: str | None, speeds: MachineSpeeds, context: int
 ) -> None:
-    check = check_folder(folder, rates)
-    if check.disk_speed:
-        speed = f"direct reads at {format_size(check.disk_speed)}/s"
-    else:
-        speed = "not writable, so not measured"
-    disk = f"{format_size(check.free)} free at {folder}; {speed}"
-    print_table([*rows, ("Disk", disk), ("Model", "none")])
+    """Prints the local models and a few of the others, as if downloaded under `folder`."""
+    disk_speed = speeds.disk_at(folder)
+    speed = "not writable, so not measured"
+    if disk_speed:
+        speed = f"direct reads at {format_size(disk_speed)}/s"
+    states = format_size(load_settings().state_cap_bytes)
+    disk = f"{format_size(free_space(folder))} free at {folder}; {speed}"
+    print_table([*rows, ("Disk", disk), ("States", f"saved ones take up to {states}")])
     print()
-    _print_releases(check, context)
-    names = check.downloads(wanted)
-    if names:
-        print_next(*(_download_command(name, folder) for name in names))
+
+    parent = "" if folder == data_dir() else str(folder)
+    shown = {*RECOMMENDED, _LARGEST, wanted}
+    entries = [
+        entry if entry.local else remote_entry(entry.name, parent)
+        for entry in list_entries()
+        if entry.local or entry.name in shown
+    ]
+    table = ModelTable(entries, predict(entries, speeds, machine.available_memory(), context))
+    print_models(table, table.rows)
+    print(f"`k3tui models` lists all {len(RELEASES)} that k3tui can download by name.")
+    to_fetch = remote_entry(wanted or STARTER_MODEL)
+    elsewhere = f"k3tui doctor {to_fetch.name} DIR...    # for folders on other drives"
+    if not disk_speed or (wanted and to_fetch.shortfall()):
+        print_next("k3tui    # the demo", elsewhere)
+    elif wanted:
+        print_next(f"k3tui download {wanted}")
     else:
-        print_next(
-            "k3tui    # the demo",
-            f"k3tui doctor {wanted or STARTER_MODEL} DIR...    # for folders on other drives",
-        )
-
-
-def _download_command(name: str, folder: Path | None = None) -> str:
-    command = f"k3tui download {name}"
-    if folder and folder != data_dir():
-        command += f" {shlex.quote(str(folder / name))}"
-    if name in RECOMMENDED:
-        command += f"    # {RECOMMENDED[name]}"
-    return command
-
-
-def _print_releases(check: FolderCheck, context: int) -> None:
-    budgets = sorted({CAPS["ultra"], machine.available_memory()}) if check.disk_speed else []
-    table = [("Model", "Size", "Room with a pack", *(f"In {format_size(b)}" for b in budgets))]
-    for name, projection in check.projections.items():
-        shortfall = check.shortfall(name)
-        room = f"{format_size(shortfall)} short" if shortfall else "enough"
-        times = (token_time(projection, budget, context) for budget in budgets)
-        table.append((name, format_size(RELEASES[name].size), room, *times))
-    print_table(table)
-    print()
-    if budgets:
-        print("Times are for a token, projected from published sizes and this machine's speeds.")
-        print("`k3tui info NAME` has them for each preset, with a pack, and for prefill.")
-    print(f"Saved states take up to {format_size(load_settings().state_cap_bytes)} more.")
-    verified = ", ".join(name for name, release in RELEASES.items() if release.verified)
-    print(f"Run on published weights: {verified}. The others have run only on stand-ins.")
+        print_next(*next_commands(table))
 
 
 def _print_with_model(rows: Rows, model: Model, args: Namespace) -> None:
@@ -151,7 +138,7 @@ def _print_with_model(rows: Rows, model: Model, args: Namespace) -> None:
         commands.append(f"k3tui pack {name}    # optional: up to a quarter less to read")
     commands.append(f"k3tui {name}" if model.tokenizer else f"k3tui run {name} --ids 1,2,3")
     if model.name == DEMO:
-        commands += map(_download_command, RECOMMENDED)
+        commands.append("k3tui models    # the real models, and which suits this machine")
     print_next(*commands)
 
 

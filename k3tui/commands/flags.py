@@ -339,9 +339,26 @@ _DOCTOR = Command(
     _CONTEXT,
 )
 
+_MODELS = Command(
+    "list the local models and those to download, or delete one",
+    Argument("--memory SIZE", parse_size, "predict for this budget, and not the free memory"),
+    _CONTEXT,
+    Subcommands(
+        "action",
+        {
+            "list": Command("list them, with their speeds on this machine (the default)"),
+            "delete": Command(
+                "delete a model that k3tui downloaded, with its pack and mirrors",
+                Argument("name NAME", str, "its name or folder"),
+                _switch("--yes", "do not ask first, even on a terminal"),
+            ),
+        },
+    ),
+)
+
 _DOWNLOAD = Command(
     "fetch a model from the Hugging Face Hub",
-    Argument("name NAME", str, "granite, gpt-oss-20b, any that doctor lists, or a repository id"),
+    Argument("name NAME", str, "granite, gpt-oss-20b, any that models lists, or a repository id"),
     Argument(
         "folders DIR",
         Path,
@@ -419,6 +436,7 @@ COMMANDS = {
     "status": Command("say what the app is generating, open or closed, and when it should end"),
     "stop": Command("stop what the app is generating, and keep the text"),
     "doctor": _DOCTOR,
+    "models": _MODELS,
     "download": _DOWNLOAD,
     "verify": _VERIFY,
     "selftest": _SELFTEST,

@@ -1,55 +1,16 @@
-"""Whether this machine has room for a model, its pack and saved States, and what to download."""
+"""Times an open model's drives, and checks their room for its pack and saved States."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from k3tui.catalog.find import DEMO
-from k3tui.catalog.projection import Projection, Rates, ReleaseCheckpoint
-from k3tui.catalog.releases import LAPTOP_MODEL, RELEASES, STARTER_MODEL
-from k3tui.catalog.speeds import DISK_SECONDS, measure_test_file
+from k3tui.catalog.speeds import DISK_SECONDS
 from k3tui.engine.packs import expected_sizes
 from k3tui.engine.trunk import cut_trunk
 from k3tui.files import data_dir, drive_of, free_space
 from k3tui.model import Model
 from k3tui.storage.mirror_records import known_mirrors
 from k3tui.storage.pack import default_pack_folder
-
-RECOMMENDED = {
-    STARTER_MODEL: "a real model, for a quick first try",
-    LAPTOP_MODEL: "a reasoning model, for a laptop",
-}
-
-
-@dataclass(frozen=True)
-class FolderCheck:
-    """How each release would fare if it were downloaded to a folder."""
-
-    free: int
-    disk_speed: float  # 0 if the folder is not writable, so that it could not be measured
-    projections: dict[str, Projection]  # by short name
-
-    def shortfall(self, name: str) -> float:
-        """The bytes that the folder lacks for a release and its pack, or 0 if they fit."""
-        needed = RELEASES[name].size + self.projections[name].pack_bytes
-        return max(needed - self.free, 0)
-
-    def downloads(self, wanted: str | None) -> list[str]:
-        """What to download there: the `wanted` release, or else those recommended, if they fit."""
-        if not self.disk_speed or self.shortfall(wanted or STARTER_MODEL):
-            return []
-        if wanted:
-            return [wanted]
-        return [name for name in RECOMMENDED if not self.shortfall(name)]
-
-
-def check_folder(folder: Path, rates: Rates) -> FolderCheck:
-    """Measures a folder's drive, and projects every release on it at the processor's `rates`."""
-    free = free_space(folder)
-    rates = replace(rates, disk=measure_test_file(folder, DISK_SECONDS) or 0)
-    projections = {
-        name: Projection(ReleaseCheckpoint(name), rates, packed=False) for name in RELEASES
-    }
-    return FolderCheck(free, rates.disk, projections)
 
 
 @dataclass(frozen=True)

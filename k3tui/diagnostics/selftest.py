@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from k3tui.catalog.find import DEMO, Origin, has_shards, origin_of
+from k3tui.catalog.known import remember_selftest
 from k3tui.checkpoint.config import Config, read_config
 from k3tui.diagnostics.expectations import Observation
 from k3tui.diagnostics.known_answers import AnswerSource, KnownAnswer
@@ -137,6 +138,9 @@ def run_selftest(
             with Model(folder, layers=depth, report=report, **chosen) as model:
                 _test_model(test, model, recognition, replace(reporter, progress=report))
         test.finished = True
+    conclusive = test.verdict in (Verdict.PASSED, Verdict.FAILED)
+    if conclusive and name != DEMO and test.layers == config.layers:
+        remember_selftest(folder, test.verdict is Verdict.PASSED)
     return test
 
 

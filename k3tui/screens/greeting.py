@@ -3,9 +3,9 @@
 from k3tui.catalog.demo import ABOUT
 from k3tui.config import is_demo, is_tuned
 from k3tui.model import Model
-from k3tui.screens.models import GETTING_A_MODEL
 
 _DIAL = "F2 changes the memory, and so the speed, but never the text."
+_LIBRARY = "For a real model, press **F6**. It recommends one for this machine, and downloads it."
 _FILES = "`@path` attaches a text file, and Tab completes the path."
 
 
@@ -17,9 +17,7 @@ def greeting(model: Model | None, chat: bool) -> str:
         paragraphs = ["This model has no tokenizer. Type token ids, like **1 2 3**.", _DIAL]
     elif is_demo(model):
         example = "Tell me a tale about a fox." if chat else "Once upon a time"
-        lead, *commands = map(str.strip, GETTING_A_MODEL.splitlines())
-        getting = "\n".join([lead, "```", *commands, "```"])
-        paragraphs = [f"Type **{example}** and press Enter.\n{_DIAL}", ABOUT, getting]
+        paragraphs = [f"Type **{example}** and press Enter.\n{_DIAL}", ABOUT, _LIBRARY]
     elif chat:
         paragraphs = ["Ask anything, and press Enter.", _FILES, _DIAL]
     else:

@@ -57,11 +57,12 @@ def test_doctor_with_a_model(cli):
 
 
 def test_doctor_leads_to_the_first_real_model_or_to_the_one_asked_for(cli, monkeypatch):
-    monkeypatch.setattr("k3tui.diagnostics.doctor.free_space", lambda _: 20_000 * MB)
+    monkeypatch.setattr("k3tui.library.entries.free_space", lambda _: 20_000 * MB)
     out = cli("doctor").out
-    assert re.findall(r"^  k3tui download (\S+)", out, re.MULTILINE) == ["granite", "gpt-oss-20b"]
-    assert re.search(r"^qwen3-4b +8.04 GB +enough", out, re.MULTILINE)
-    assert re.search(r"^qwen3-32b +65.5 GB +94.1 GB short", out, re.MULTILINE)
+    assert re.findall(r"^  k3tui download (\S+)", out, re.MULTILINE) == ["granite"]
+    assert re.search(r"^gpt-oss-20b +13.8 GB +fits", out, re.MULTILINE)
+    assert re.search(r"^gpt-oss-120b +65.2 GB +45.2 GB short", out, re.MULTILINE)
+    assert "qwen3-4b" not in out
     assert cli("doctor", "qwen3-4b").out.endswith("k3tui download qwen3-4b\n")
 
 

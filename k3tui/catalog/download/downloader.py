@@ -13,6 +13,7 @@ from k3tui.catalog.download.folders import assign_shards, check_links, other_fol
 from k3tui.catalog.download.hub import NoRevisionError, RemoteFile, Repository
 from k3tui.catalog.download.retries import Retries
 from k3tui.catalog.find import cached_snapshot, download_folder, holds_draft_model
+from k3tui.catalog.known import remember_folder
 from k3tui.catalog.releases import (
     DRAFT_RELEASES,
     RELEASES,
@@ -20,7 +21,7 @@ from k3tui.catalog.releases import (
     pinned_revision,
     repository_of,
 )
-from k3tui.catalog.sums import Advance, DownloadRecord, checked_sha256, hub_sum
+from k3tui.catalog.sums import WORKING_FOLDER, Advance, DownloadRecord, checked_sha256, hub_sum
 from k3tui.checkpoint.adapters import adapter_notices, refuse_lone_adapter
 from k3tui.checkpoint.checkpoint import Checkpoint, TensorFiles
 from k3tui.checkpoint.config import read_config
@@ -35,7 +36,6 @@ from k3tui.reporter import Reporter
 from k3tui.tokenizer import vocabulary_file
 from k3tui.units import format_size, plural, suggest
 
-_WORKING_FOLDER = ".k3tui-download"
 _TRANSFERS = 4
 _VOCABULARIES = ("tiktoken.model", "tokenizer.json")  # only the first that exists is fetched
 _COMPANIONS = (
@@ -105,6 +105,7 @@ def download(
     with ExitStack() as stack:
         for folder in (target, *others):
             stack.enter_context(_working_in(folder))
+        remember_folder(str(target.absolute()))
         record = record or DownloadRecord.new(repository, source.commit)
         _Download(source, [target, *others], record, retries, reporter).run(selection)
     return target
@@ -133,7 +134,7 @@ def _is_finished(folder: Path, record: DownloadRecord, selection: _Selection) ->
         intact = all(checked_sha256(folder / name, record.sha256[name]) for name in small)
     except OSError:
         return False
-    return intact and not (folder / _WORKING_FOLDER).exists() and _opens(folder, selection)
+    return intact and not (folder / WORKING_FOLDER).exists() and _opens(folder, selection)
 
 
 def _open(folder: Path, selection: _Selection) -> TensorFiles:
@@ -160,10 +161,10 @@ def _has_tokenizer_if_needed(folder: Path) -> bool:
 @contextmanager
 def _working_in(folder: Path) -> Iterator[None]:
     """The working folder holds the lock and the partial files, until the download is finished."""
-    with locked(folder / _WORKING_FOLDER, f"downloading into {folder}"):
+    with locked(folder / WORKING_FOLDER, f"downloading into {folder}"):
         remove_partials(folder)
         yield
-        shutil.rmtree(folder / _WORKING_FOLDER, ignore_errors=True)
+        shutil.rmtree(folder / WORKING_FOLDER, ignore_errors=True)
 
 
 class _Snapshot:
@@ -217,21 +218,24 @@ class _Download:
             )
         others = self._folders[1:]
         if others:
-            check_links(self._folder / _WORKING_FOLDER)
+            check_links(self._folder / WORKING_FOLDER)
         self._check_config(selection)
         vocabulary = [name for name in _VOCABULARIES if name in names][:1]
         companions = [*_COMPANIONS, PREPROCESSOR] if selection.vision else _COMPANIONS
         small = [name for name in ("config.json", INDEX, *vocabulary, *companions) if name in names]
-        self._fetch_all(self._missing(small), "Fetching the config and the tokenizer")
+        self._fetch_all(
+            list(map(self._source.describe, small)), "Fetching the config and tokenizer"
+        )
 
-        shards = self._missing(self._shards(selection))
+        every_shard = list(map(self._source.describe, self._shards(selection)))
+        shards = self._missing(every_shard)
         size = self._place(shards)
         if others:
             self._record.folders = list(map(str, others))
             self._record.save(self._folder)
         count = plural(len(shards), "shard")
         self._reporter.notice(f"{count} to go: {format_size(size)} from {self._source.origin}.")
-        self._fetch_all(shards, "Downloading")
+        self._fetch_all(every_shard, "Downloading", "Checking the download")
         _open(self._folder, selection)
 
     def _check_config(self, selection: _Selection) -> None:
@@ -298,7 +302,7 @@ class _Download:
 
     def _partial(self, file: RemoteFile, folder: Path | None = None) -> Path:
         name = f"{self._source.commit}-{file.name}".replace("/", "-")
-        return (folder or self._folder_of(file)) / _WORKING_FOLDER / name
+        return (folder or self._folder_of(file)) / WORKING_FOLDER / name
 
     def _has_size(self, file: RemoteFile) -> bool:
         path = self._folder_of(file) / file.name
@@ -309,12 +313,12 @@ class _Download:
             return file.size
         return self._partial(file).stat().st_size if self._partial(file).exists() else 0
 
-    def _missing(self, names: list[str]) -> list[RemoteFile]:
-        files = map(self._source.describe, names)
+    def _missing(self, files: list[RemoteFile]) -> list[RemoteFile]:
         return [f for f in files if f.name not in self._record.sha256 or not self._has_size(f)]
 
-    def _fetch_all(self, files: list[RemoteFile], task: str) -> None:
-        waiting = files[::-1]
+    def _fetch_all(self, files: list[RemoteFile], task: str, last_task: str = "") -> None:
+        """Fetches the files that are missing. `last_task` is reported once all bytes are here."""
+        waiting = self._missing(files)[::-1]
         total = sum(file.size for file in files) or 1
         self._arrived = {file.name: self._bytes_here(file) for file in files}
         running: dict[Future[str], RemoteFile] = {}
@@ -323,14 +327,22 @@ class _Download:
                 while waiting and len(running) < _TRANSFERS:
                     file = waiting.pop()
                     running[self._start(file)] = file
-                self._reporter.progress(task, min(sum(self._arrived.values()) / total, 1))
+                fraction = min(sum(self._arrived.values()) / total, 1)
+                self._reporter.progress(
+                    last_task if last_task and fraction == 1 else task, fraction
+                )
                 for future in wait(running, 0.2, FIRST_COMPLETED).done:
-                    self._record.sha256[running.pop(future).name] = future.result()
-                    self._record.save(self._folder)
+                    self._add_to_record(running.pop(future), future.result())
         finally:
             if running:
                 self._retries.stop.set()
-                wait(running, 1)
+                for future in wait(running, 1).done:
+                    if not future.exception():
+                        self._add_to_record(running[future], future.result())
+
+    def _add_to_record(self, file: RemoteFile, digest: str) -> None:
+        self._record.sha256[file.name] = digest
+        self._record.save(self._folder)
 
     def _start(self, file: RemoteFile) -> Future[str]:
         """Fetches a file in a daemon thread, since a stalled read cannot be interrupted."""

@@ -12,7 +12,7 @@ PREFILL_HEADING = f"Prefill of {_PREFILL_TOKENS:,} tokens"
 
 def token_time(projection: Projection, budget: float, context: int) -> str:
     """A table's cell for the time to decode one token after `context` others."""
-    if context > projection.config.context or projection.min_budget(context) > budget:
+    if not projection.fits(budget, context):
         return "does not fit"
     return format_time(projection.predict_token(budget, context).seconds)
 

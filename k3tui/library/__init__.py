@@ -1,0 +1,1 @@
+"""The model library: the table of models, and downloading, packing, testing and deleting them."""

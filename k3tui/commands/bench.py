@@ -25,6 +25,7 @@ def main(args: Namespace) -> int:
     if args.gen < 1 or args.prompt_tokens < 1:
         raise UsageError("--gen and --prompt-tokens should be 1 or more.")
     with Console() as console, _open(args, console) as model:
+        console.register(args.command, model.name)
         benchmark = run_benchmark(model, args.prompt_tokens, args.gen, console.report)
     if args.json:
         _print_json(model, benchmark)

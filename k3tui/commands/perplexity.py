@@ -8,7 +8,7 @@ from typing import Any
 from k3tui.commands import info
 from k3tui.commands.shared.console import Console
 from k3tui.commands.shared.hashing import hashing_in_background
-from k3tui.commands.shared.opening import open_model
+from k3tui.commands.shared.opening import open_for_work
 from k3tui.commands.shared.outputs import (
     check_outputs,
     holding_folder,
@@ -39,7 +39,7 @@ def main(args: Namespace) -> int:
     with ExitStack() as stack:
         console = stack.enter_context(Console(quiet=args.quiet))
         stop = stack.enter_context(stopping(time_limit(args)))
-        model = stack.enter_context(open_model(args, console))
+        model = stack.enter_context(open_for_work(args, console))
         protect_model(args, model)
         console.note(info.headline(model))
         windows = stack.enter_context(closing(_windows(args, model, against, console)))

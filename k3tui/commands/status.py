@@ -4,6 +4,7 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
+from k3tui.running import APP, RunningProcess, running_processes
 from k3tui.sessions.processes import Task, WorkProcess, work_processes
 from k3tui.text import printable
 from k3tui.units import format_moment, format_time, plural
@@ -12,7 +13,10 @@ from k3tui.units import format_moment, format_time, plural
 def main(_: Namespace) -> int:
     found = work_processes()
     lines = [line for process in found for line in _describe(process)]
-    if not any(process.alive for process in found):
+    # The app's sessions have records of their own, so its progress here is only that of its server.
+    others = [each for each in running_processes() if each.command != APP or each.progress]
+    lines += [line for other in others for line in _describe_other(other)]
+    if not others and not any(process.alive for process in found):
         lines.insert(0, "Nothing is running.")
     print(printable("\n".join(lines)))
     return 0
@@ -33,6 +37,11 @@ def _describe(process: WorkProcess) -> list[str]:
     else:
         heading = f"{model} is working in the app{pid}."
     return [heading, *(f"  Session {task.session}: {_task(task, alive)}" for task in record.tasks)]
+
+
+def _describe_other(process: RunningProcess) -> list[str]:
+    heading = f"{process} has {Path(process.model).name} open."
+    return [heading, f"  {process.progress or 'Starting'}"]
 
 
 def _task(task: Task, alive: bool) -> str:

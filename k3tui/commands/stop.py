@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 from k3tui.errors import K3Error
+from k3tui.running import APP, running_processes
 from k3tui.sessions.processes import work_processes
 from k3tui.text import printable
 
@@ -20,6 +21,9 @@ def main(_: Namespace) -> int:
             print(printable(f"Stopped “{task.title}”. Its text is kept, and {goes_on}."))
     if elsewhere:
         raise K3Error("\n".join(process.whereabouts for process in elsewhere))
-    if not at_work:
+    others = [process for process in running_processes() if process.command != APP]
+    for other in others:
+        print(printable(f"{other} goes on. Ctrl+C in its terminal stops it."))
+    if not at_work and not others:
         print("Nothing is running.")
     return 0

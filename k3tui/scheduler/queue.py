@@ -31,8 +31,12 @@ class SlotQueue:
             slot for slot in slots if not slot.prefix and self._states.can_share_prefix(slot)
         )
         others = [slot for slot in slots if slot not in sharing]
-        ordered = share_prefixes(list(sharing), self._states.prefix_block)
-        self.waiting.update(dict.fromkeys(others + ordered))
+        # A session's job brings its own cache, and shares nothing with a server's clients.
+        of_sessions = share_prefixes([slot for slot in sharing if slot.cache], block=1)
+        rest = share_prefixes(
+            [slot for slot in sharing if not slot.cache], self._states.prefix_block
+        )
+        self.waiting.update(dict.fromkeys(others + of_sessions + rest))
         self._prefixes.update(
             prefix for slot in slots for prefix in slot.prefixes() if prefix.state
         )

@@ -81,6 +81,7 @@ class Scheduler:
         chunk, drafts = check_sweep_limits(chunk, drafts)
         chunk = chunk or model.config.context
 
+        self.checkpoints = checkpoints
         self._model = model
         self._states = StateManager(model, cache, checkpoints)
         self._queue = SlotQueue(model, self._states)
@@ -90,7 +91,6 @@ class Scheduler:
         self._estimator = Estimator(model, self._states)
         self._running: dict[Slot, None] = {}  # in the order in which they started
         self._unannounced: deque[Slot] = deque()  # those of them that are yet to be sent Started
-        self._saves_on_close = checkpoints is not None
         self._checkpoint_at = math.inf
         self._pulled = threading.Lock()
 
@@ -153,7 +153,7 @@ class Scheduler:
         try:
             yield from self._loop(stop or threading.Event(), wait)
         except GeneratorExit:
-            if self._saves_on_close:
+            if self.checkpoints:
                 self._save_unfinished()
             raise
         except Exception:

@@ -2,8 +2,10 @@
 
 import hmac
 import ipaddress
+import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Self
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -20,6 +22,11 @@ class Access:
 
     key: str | None = None  # without one any is accepted, since clients always send one
     hosts: Collection[str] = ()  # the names that it answers to, besides localhost
+
+    @classmethod
+    def from_options(cls, key: str | None = None, *hosts: str) -> Self:
+        """The key defaults to `K3TUI_API_KEY`."""
+        return cls(key or os.environ.get("K3TUI_API_KEY"), [host.lower() for host in hosts])
 
     def check(self, headers: Headers, path: str) -> None:
         """Raises HTTPException if a request is not allowed."""

@@ -18,6 +18,7 @@ from k3tui.generation.events import Finished, Started, Token
 from k3tui.generation.job import Job
 from k3tui.generation.logprobs import Scores
 from k3tui.scheduler.checkpoints import Checkpoints
+from k3tui.scheduler.progress import JobProgress
 from k3tui.scheduler.scheduler import Scheduler
 from k3tui.scheduler.worker import Failed, JobEvent, Worker
 from k3tui.server.completion import MAX_PROMPT_TOKENS, CompletionJobs, Usage
@@ -75,6 +76,7 @@ class Completion:
 
     def __init__(self, streams: Sequence[JobStream], samples: int, scheduler: Scheduler) -> None:
         self.streams = streams
+        self.client = ""  # the name that it gave in its User-Agent
         self.changed = asyncio.Event()
         self._samples = samples
         self._scheduler = scheduler
@@ -106,6 +108,11 @@ class Completion:
     def usage(self) -> Usage:
         return Usage.of([stream.job for stream in self.streams], self._samples)
 
+    def progress(self) -> JobProgress:
+        """From any thread: the progress of the job that has longest to go."""
+        each = (self._scheduler.progress(stream.job) for stream in self.streams)
+        return max(each, key=lambda progress: progress.seconds_left)
+
     def prompt_progress(self) -> tuple[int, int]:
         """The positions of its jobs' prompts that are cached or prefilled, and their total."""
         processed = total = 0
@@ -124,6 +131,7 @@ class JobRelay:
         self._worker = worker
         self._checkpoints = checkpoints
         self._streams: dict[str, JobStream] = {}
+        self.completions: list[Completion] = []  # replaced whole, for other threads' sake
 
     def __len__(self) -> int:
         """The jobs that are waiting or running."""
@@ -159,9 +167,11 @@ class JobRelay:
             stream.clients.add(completion.changed)
             if len(stream.log):
                 completion.changed.set()
+        self.completions = [*self.completions, completion]
         try:
             yield completion
         finally:
+            self.completions = [each for each in self.completions if each is not completion]
             for stream in streams:
                 stream.clients.remove(completion.changed)
                 if not stream.clients:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
 from typing import Protocol
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -58,6 +59,7 @@ class CompletionResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._relay.subscribe(self._jobs) as completion:
+            completion.client = Headers(scope=scope).get("user-agent", "").partition("/")[0]
             wire = self._make_format(completion)
             if self._stream:
                 sending = self._send_stream(completion, wire, send)

@@ -12,7 +12,10 @@ from k3tui.config import Settings
 from k3tui.errors import K3Error, UsageError
 from k3tui.generation.events import Finished, Notice, Started, Sweep, Token
 from k3tui.model import Model
-from k3tui.scheduler.scheduler import CHECKPOINT_SECONDS, Scheduler
+from k3tui.running import APP, Registration
+from k3tui.scheduler.checkpoints import Checkpoints
+from k3tui.scheduler.scheduler import Scheduler
+from k3tui.scheduler.state_cache import StateCache
 from k3tui.scheduler.worker import Failed, JobEvent, Worker
 from k3tui.sessions.conversation import Conversation
 from k3tui.sessions.processes import PUBLISH_SECONDS, OwnProcess, Task
@@ -130,10 +133,12 @@ class SessionRunner:
     def __init__(self, settings: Settings, process: OwnProcess | None = None) -> None:
         self.settings = settings  # the defaults of its sessions
         self.listener: Callable[[SessionEvent | Sweep | Notice], None] = lambda _: None
+        self.model_listener: Callable[[], None] = lambda: None  # when `model` has changed
         self.model: Model | None = None
         # How another process would open the model, which may not be open here yet.
         self.model_name = settings.model
         self.model_options: dict[str, Any] = {}
+        self.registration: Registration | None = None  # while a model is open
         self.on_exit: OnExit | None = None  # set once it has begun to close
         self.detached_sessions = 0  # how many another process took over when it closed
 
@@ -148,12 +153,22 @@ class SessionRunner:
 
     def use_model(self, model: Model) -> None:
         """Starts a Worker for an open model, which it now owns."""
-        # The Scheduler has no cache, since each job brings its session's.
-        worker = Worker(Scheduler(model, rest_every=CHECKPOINT_SECONDS))
+        # The Scheduler's cache is for the clients of a server. Other jobs bring their session's.
+        cache = StateCache.for_server(model, self.settings.state_cap_bytes)
+        worker = Worker(Scheduler(model, cache=cache, checkpoints=Checkpoints.in_cache(cache)))
         worker.listeners.append(lambda event: self.listener(event))
         self._worker = worker
         self.model = model
         self.model_name = model.name
+        self.registration = Registration(APP, model.name)
+        for notice in self.registration.notices:
+            self.listener(Notice(notice))
+        self.model_listener()
+
+    @property
+    def worker(self) -> Worker | None:
+        """The open model's, on which a server may run its clients' jobs too."""
+        return self._worker
 
     def close_worker(self) -> None:
         """Waits until every reply has stopped and saved its State. They stay pending."""
@@ -163,12 +178,16 @@ class SessionRunner:
     def close_model(self) -> None:
         model = self.model
         self.model = None
+        self.model_listener()
         self.close_worker()
         self._worker = None
         for opened in self.sessions:
             opened.conversation = None
         if model:
             model.close()
+        if self.registration:
+            self.registration.close()
+            self.registration = None
 
     # ---- Sessions ----
 

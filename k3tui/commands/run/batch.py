@@ -17,7 +17,7 @@ from k3tui.commands.run.recording import recording, routing_recorder, write_rout
 from k3tui.commands.shared.caching import ReadOnlyStateCache, state_cap
 from k3tui.commands.shared.console import Console
 from k3tui.commands.shared.hashing import hashing_in_background
-from k3tui.commands.shared.opening import open_model
+from k3tui.commands.shared.opening import open_for_work
 from k3tui.commands.shared.outputs import flag_of, holding_folder, protect_model, states_beside
 from k3tui.commands.shared.stopping import Stop
 from k3tui.errors import INTERRUPTED, K3Error, UsageError
@@ -41,7 +41,7 @@ def run(args: Namespace, defaults: Layer, console: Console, stop: Stop) -> int:
     with ExitStack() as stack:
         batch = BatchInput(args.batch, defaults, read_attachments(args))
         stack.enter_context(closing(batch))
-        model = stack.enter_context(open_model(args, console))
+        model = stack.enter_context(open_for_work(args, console))
         protect_model(args, model)
         out = args.out if args.out and not is_stream(args.out) else None
         folder = args.save_state or states_beside(out)

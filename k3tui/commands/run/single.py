@@ -19,7 +19,7 @@ from k3tui.commands.run.samples import SavedSamples, has_several_samples
 from k3tui.commands.shared.caching import state_cap
 from k3tui.commands.shared.console import Console
 from k3tui.commands.shared.hashing import hashing_in_background
-from k3tui.commands.shared.opening import open_model
+from k3tui.commands.shared.opening import open_for_work
 from k3tui.commands.shared.outputs import flag_of, protect_model
 from k3tui.commands.shared.results import report_place, save_json
 from k3tui.commands.shared.stopping import CLOSED_PIPE, Stop
@@ -63,7 +63,7 @@ def run(args: Namespace, layer: Layer, console: Console, stop: Stop, start: floa
     for name in _FOR_ONE_SAMPLE:
         if getattr(args, name) is not None and has_several_samples(layer):
             raise UsageError(f"{flag_of(name)} is for one sample. Leave out --n, or use a batch.")
-    with open_model(args, console) as model:
+    with open_for_work(args, console) as model:
         protect_model(args, model)
         single = _SingleRun(args, model, layer, console, stop, start)
         return single.dry_run() if args.dry_run else single.run()

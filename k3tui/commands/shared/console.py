@@ -12,6 +12,7 @@ import rich.console
 from rich.table import Table
 from rich.text import Text
 
+from k3tui.running import Registration
 from k3tui.text import printable
 from k3tui.units import format_time
 
@@ -37,12 +38,26 @@ class Console:
         self._task = ""
         self._task_began = 0.0
         self._first_fraction = 0.0  # of the task, which may have been resumed
+        self._registration: Registration | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.clear()
+        if self._registration:
+            self._registration.close()
+
+    def register(self, command: str, model: str) -> None:
+        """Has `k3tui status` list this process with its progress, until the console closes."""
+        self._registration = Registration(command, model)
+        for notice in self._registration.notices:
+            self.note(notice)
+
+    def publish(self, progress: object) -> None:
+        """Sets the line that `k3tui status` shows, and prints nothing."""
+        if self._registration and self._registration.needs_update:
+            self._registration.publish(str(progress))
 
     def _to_stderr(self, text: str) -> None:
         with suppress(OSError):  # the terminal may have gone, and the work must still be saved
@@ -92,11 +107,18 @@ class Console:
     @property
     def needs_update(self) -> bool:
         """Whether it is time for `show`."""
+        return self._needs_drawing or bool(self._registration and self._registration.needs_update)
+
+    @property
+    def _needs_drawing(self) -> bool:
         pause = _BAR_SECONDS if self._live else _LOG_SECONDS
         return not self._quiet and time.monotonic() > self._shown + pause
 
     def show(self, line: object, fraction: float) -> None:
         """Draws the progress bar on a terminal, or else prints the line with the time."""
+        self.publish(line)
+        if not self._needs_drawing:
+            return
         self._shown = time.monotonic()
         if not self._live:
             self.note(f"[{time.strftime('%H:%M:%S')}] {line}")

@@ -46,3 +46,11 @@ def open_model(args: Namespace, console: Console, **changes: Any) -> Model:
     for notice in model.take_notices():
         console.warn(notice)
     return model
+
+
+def open_for_work(args: Namespace, console: Console) -> Model:
+    """Like `open_model`, and lists the process in `k3tui status` unless this is a dry run."""
+    model = open_model(args, console)
+    if not getattr(args, "dry_run", False):
+        console.register(args.command, model.name)
+    return model

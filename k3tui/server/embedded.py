@@ -1,0 +1,89 @@
+"""The server inside the app, whose clients share sweeps with the sessions.
+
+It serves one model. While the app has another open, clients get 503 and are told why.
+"""
+
+import socket
+import time
+from collections import deque
+from pathlib import Path
+from typing import NamedTuple
+
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from k3tui.model import Model
+from k3tui.scheduler.progress import JobProgress
+from k3tui.scheduler.worker import Worker
+from k3tui.server.access import Access, AccessMiddleware
+from k3tui.server.listening import HttpThread, url_of
+from k3tui.server.protocol import error_response
+from k3tui.server.routes import Server
+
+_MAX_LOG_LINES = 8
+
+
+class Client(NamedTuple):
+    """A request that is waiting or running."""
+
+    name: str
+    progress: JobProgress
+
+
+class EmbeddedServer:
+    """Answers on `listener` from now on. It serves `model_name`, or else the first that opens."""
+
+    def __init__(self, listener: socket.socket, access: Access, model_name: str = "") -> None:
+        self.url = url_of(listener)
+        self.model_name = model_name
+        self.log: deque[str] = deque(maxlen=_MAX_LOG_LINES)
+        self._access = access
+        self._server: Server | None = None
+        self._refusal = AccessMiddleware(self._refuse, access, error_response)
+        self._http = HttpThread(self, listener)
+
+    @property
+    def name(self) -> str:
+        """The model's name for clients."""
+        return Path(self.model_name).name
+
+    @property
+    def paused(self) -> bool:
+        """Whether its model is not the one that is open."""
+        return self._server is None
+
+    def follow(self, model: Model | None, worker: Worker | None) -> None:
+        """Call it whenever the app has opened a model, or is about to close one."""
+        self._server = None
+        if not model or not worker or self.model_name not in ("", model.name):
+            return
+        self.model_name = model.name
+        checkpoints = worker.scheduler.checkpoints
+        assert checkpoints
+        self._server = Server(
+            model, worker, checkpoints, name=self.name, access=self._access, log=self._log
+        )
+
+    def clients(self) -> list[Client]:
+        server = self._server
+        completions = server.completions() if server else []
+        return [Client(each.client, each.progress()) for each in completions]
+
+    def close(self) -> None:
+        """Stops listening. Requests that are still running are saved, and their clients dropped."""
+        self._http.close()
+
+    def _log(self, line: str) -> None:
+        self.log.append(f"[{time.strftime('%H:%M:%S')}] {line}")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        server = self._server
+        await (server.app if server else self._refusal)(scope, receive, send)
+
+    async def _refuse(self, scope: Scope, receive: Receive, send: Send) -> None:
+        message = (
+            f"This server is part of the k3tui app, which does not have {self.name or 'a model'} "
+            "open now. Try again once it has."
+        )
+        self._log(f"{scope['path'][:40]!r} 503: the model is not open")
+        await error_response(HTTPException(503, message))(scope, receive, send)

@@ -11,6 +11,7 @@ from functools import partial
 from textual import events
 from textual.app import App, SystemCommand
 from textual.binding import Binding
+from textual.notifications import SeverityLevel
 from textual.screen import Screen
 from textual.theme import Theme
 
@@ -116,15 +117,23 @@ class K3App(App[None]):
             self._to_terminal(_notification(event.notification))
 
     def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
-        if screen is self.main:
-            for command in COMMANDS:
-                if command.action == "app.quit":  # Textual lists its own
-                    continue
+        for command in COMMANDS:
+            if screen is self.main or command.action.startswith("app."):
+                shortcuts = ", ".join(filter(None, [command.label, command.usage]))
                 run = partial(self.main.run_action, command.action)
-                yield SystemCommand(command.name, f"{command.meaning} ({command.label})", run)
-            stop = partial(self._leave, "stop")
-            yield SystemCommand("Stop and quit", "Leave nothing running, and keep the text", stop)
-        yield from super().get_system_commands(screen)
+                yield SystemCommand(command.name, f"{command.meaning} ({shortcuts})", run)
+
+    def notify(
+        self,
+        message: str,
+        *,
+        title: str = "",
+        severity: SeverityLevel = "information",
+        timeout: float | None = None,
+        markup: bool = False,
+    ) -> None:
+        """From any thread: shows plain text in the main screen's `notices`, and not as a toast."""
+        self.main.call_later(self.main.notices.add, message, severity)
 
     def _leave(self, on_exit: OnExit) -> None:
         self.main.save_draft()
@@ -134,6 +143,9 @@ class K3App(App[None]):
 
     async def action_quit(self) -> None:
         self._leave("detach")
+
+    def action_stop_and_quit(self) -> None:
+        self._leave("stop")
 
 
 def _notification(text: str) -> str:

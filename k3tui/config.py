@@ -50,6 +50,8 @@ class Settings:
     bell: _Flag = True
     notify: _Flag = True
     keep_working: _Flag = True
+    panel: _Flag = True
+    system_prompts: Annotated[dict[str, str], "a table of texts"] = field(default_factory=dict)
 
     # The rest belong to a session, which takes them from here when something is first sent in it.
     mode: Annotated[str | None, "text in quotes"] = None

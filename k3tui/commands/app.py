@@ -13,8 +13,9 @@ from k3tui.commands.shared.opening import model_options
 from k3tui.config import load_settings
 from k3tui.errors import UsageError
 from k3tui.screens.controller import Controller
+from k3tui.server.address import listen
 from k3tui.sessions.processes import work_processes
-from k3tui.system import STOP_WORK
+from k3tui.system import STOP_WORK, share_one_heap
 from k3tui.units import plural
 
 
@@ -27,6 +28,8 @@ def main(args: Namespace) -> int:
     if args.chat:
         settings = replace(settings, mode="chat")
     with closing(Controller(settings, **options)) as controller:
+        if args.serve:
+            _serve(controller, args)
         app = K3App(controller, _open(controller, args, name))
         gc.freeze()  # a full collection over all that is loaded by now would stall a keystroke
         sys.setswitchinterval(0.0005)  # or each step of a key waits 5 ms for a busy Python thread
@@ -38,6 +41,14 @@ def main(args: Namespace) -> int:
             "that, `k3tui stop` stops it, and `k3tui` takes it back."
         )
     return 1 if app.return_code is None else app.return_code  # None: it ended by no way of ours
+
+
+def _serve(controller: Controller, args: Namespace) -> None:
+    from k3tui.server.access import Access  # Starlette is loaded only by an app that serves
+
+    share_one_heap()  # or what a large request took would count against the budget for good
+    access = Access.from_options(args.api_key, args.host, *args.allow_host)
+    controller.serve(listen(args.host, args.port, bool(access.key or args.no_api_key)), access)
 
 
 def _open(controller: Controller, args: Namespace, name: str | None) -> str:

@@ -16,7 +16,9 @@ from k3tui.scheduler.scheduler import Scheduler
 from k3tui.scheduler.state_cache import StateCache
 from k3tui.scheduler.worker import Worker
 from k3tui.server.access import Access
-from k3tui.server.listening import HttpThread, listen, url_of
+from k3tui.server.address import listen, url_of
+from k3tui.server.clients import describe_server
+from k3tui.server.http_thread import HttpThread
 from k3tui.server.routes import Server
 from k3tui.system import share_one_heap
 
@@ -52,8 +54,10 @@ def main(args: Namespace) -> int:
             worker.listeners.append(log_notice)
             server = Server(model, worker, checkpoints, name=name, access=access, log=log)
             with closing(HttpThread(server.app, listener)):
-                console.note(f"{info.headline(model)}\nServing {name} at {url_of(listener)}")
+                url = url_of(listener)
+                console.note(f"{info.headline(model)}\nServing {name} at {url}")
                 while not stop.is_set():  # `wait` takes a lock that the signal handler needs
+                    console.publish(describe_server(url, server.clients()))
                     time.sleep(_POLL_SECONDS)
                 worker.close()  # while clients can still be told that their jobs were saved
         console.note(f"Stopped by {stop.reason}.")

@@ -2,8 +2,8 @@
 
 import time
 from argparse import Namespace
-from pathlib import Path
 
+from k3tui.catalog.names import short_name
 from k3tui.running import APP, RunningProcess, running_processes
 from k3tui.sessions.processes import Task, WorkProcess, work_processes
 from k3tui.text import printable
@@ -24,7 +24,7 @@ def main(_: Namespace) -> int:
 
 def _describe(process: WorkProcess) -> list[str]:
     record, alive = process.record, process.alive
-    model = Path(record.model).name
+    model = short_name(record.model)
     pid = f" (process {record.pid})" if record.pid else ""
     if not process.unfinished:
         heading = f"{model} has ended its work. `k3tui` opens it."
@@ -40,7 +40,7 @@ def _describe(process: WorkProcess) -> list[str]:
 
 
 def _describe_other(process: RunningProcess) -> list[str]:
-    heading = f"{process} has {Path(process.model).name} open."
+    heading = f"{process} has {short_name(process.model)} open."
     return [heading, f"  {process.progress or 'Starting'}"]
 
 

@@ -54,10 +54,15 @@ class Vision:
         self._checked: deque[str] = deque(maxlen=_MAX_CHECKED)
         self._rate = 0.0  # operations a second, once a pass has been timed
 
+    @property
+    def supported(self) -> bool:
+        """Whether the model takes images, even if its vision encoder is yet to be downloaded."""
+        return has_vision_encoder(self._config_path)
+
     @cached_property
     def config(self) -> VisionConfig:
         checkpoint = self._engine.checkpoint
-        if not has_vision_encoder(self._config_path):
+        if not self.supported:
             raise UsageError("This model takes no images: only Kimi K3 and K3.1 do. Take them out.")
         return read_vision_config(self._config_path, checkpoint.folder, checkpoint.config)
 

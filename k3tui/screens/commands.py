@@ -1,4 +1,4 @@
-"""The main screen's commands: their keys, and which of them the footer shows."""
+"""The main screen's commands: their keys and names, and which of them the footer shows."""
 
 from typing import NamedTuple
 
@@ -10,16 +10,22 @@ from k3tui.widgets.prompt_box import FREE_WHEN_EMPTY
 
 
 class AppCommand(NamedTuple):
-    """A key and its action, with a name for the footer and a description for the help."""
+    """An action of the main screen, for its key, its slash command, the palette and the help."""
 
-    key: str
+    key: str  # empty if it has none
     action: str
-    name: str
+    slash: str  # its name after a slash
+    name: str  # in the footer and the palette
     meaning: str
+    argument: str = ""  # what may follow its slash command, which the action gets as text
 
     @property
     def label(self) -> str:
         return self.key.title().replace("Escape", "Esc")
+
+    @property
+    def usage(self) -> str:
+        return f"/{self.slash} {self.argument}".rstrip()
 
     @property
     def binding(self) -> Binding:
@@ -29,35 +35,38 @@ class AppCommand(NamedTuple):
         return KeyHint(self.label.replace("Ctrl+", "^"), name or self.name, self.action)
 
 
-COMMANDS = [
-    AppCommand("escape", "stop", "Stop", "Stop, and keep the text"),
-    AppCommand("f1", "help", "Help", "The keys, and what the panel means"),
-    AppCommand("f2", "dial", "Dial", "Change the memory, even in the middle of a token"),
-    AppCommand("f3", "raw", "Raw", "Show replies as raw text, or as Markdown again"),
-    AppCommand("f4", "sessions", "Sessions", "Open, search, rename, export or delete one"),
-    AppCommand("f5", "settings", "Settings", "Sampling, stops, thinking and the system prompt"),
-    AppCommand("f6", "models", "Model", "Open another model, or learn how to get one"),
-    AppCommand("f7", "copy", "Copy", "Copy the reply, or a block of code from it"),
-    AppCommand("f8", "switch_mode", "Mode", "A new session in the other mode, chat or plain"),
-    AppCommand("f9", "answer_now", "Answer now", "Close the reasoning, and go on to the answer"),
-    AppCommand("ctrl+n", "new_session", "New", "Start a new session. Others keep generating"),
-    AppCommand("shift+tab", "next_session", "Next", "Go to the next session in the sidebar"),
-    AppCommand("ctrl+r", "retry", "Retry", "Regenerate the last reply, with a new seed"),
-    AppCommand("ctrl+x", "variants", "Retry x4", "Generate four variants, side by side"),
-    AppCommand(
-        "ctrl+e", "edit_reply", "Edit reply", "Edit the last reply, and continue from there"
-    ),
-    AppCommand("ctrl+u", "queue", "Queue", "Edit or cancel a queued prompt"),
-    AppCommand("ctrl+t", "turns", "Turns", "Edit, retry or branch from a turn; switch branches"),
-    AppCommand(
-        "ctrl+l", "alternatives", "Alternatives", "Each token's probability and alternatives"
-    ),
-    AppCommand("ctrl+o", "fold", "Reasoning", "Fold or unfold the reasoning"),
-    AppCommand("ctrl+f", "find", "Find", "Search this conversation"),
-    AppCommand("ctrl+s", "tint", "Tint", "Tint each token by its probability"),
-    AppCommand("ctrl+g", "editor", "Editor", "Write the prompt in $EDITOR"),
-    AppCommand("ctrl+q", "app.quit", "Quit", "Quit. `k3tui --continue` comes back here"),
+_TABLE = [
+    ("escape", "stop", "stop", "Stop", "Stop, and keep the text"),
+    ("f1", "help", "help", "Help", "The keys, and what the panel means"),
+    ("f2", "dial", "dial", "Dial", "Change the memory, even in mid-token"),
+    ("f3", "raw", "raw", "Raw", "Show replies as raw text, or as Markdown"),
+    ("f4", "sessions", "sessions", "Sessions", "Open, search, rename or delete one"),
+    ("f5", "settings", "settings", "Settings", "Length, thinking and sampling"),
+    ("f6", "models", "model", "Model", "Change, download or delete a model"),
+    ("f7", "copy", "copy", "Copy", "Copy the reply, or a block of its code"),
+    ("f8", "switch_mode", "mode", "Mode", "A new session in the other mode"),
+    ("f9", "answer_now", "answer", "Answer now", "Close the reasoning, and answer"),
+    ("f12", "panel", "panel", "Panel", "Hide or show the panel"),
+    ("ctrl+n", "new_session", "new", "New", "Start a session. Others keep generating"),
+    ("shift+tab", "next_session", "next", "Next", "Go to the next session in the sidebar"),
+    ("ctrl+r", "retry", "retry", "Retry", "Generate the last reply again"),
+    ("ctrl+x", "variants", "variants", "Retry x4", "Generate four variants, side by side"),
+    ("ctrl+e", "edit_reply", "edit", "Edit reply", "Edit the last reply, and go on from there"),
+    ("ctrl+u", "queue", "queue", "Queue", "Edit or cancel a queued prompt"),
+    ("ctrl+t", "turns", "turns", "Turns", "Edit, retry or branch from a turn"),
+    ("ctrl+l", "alternatives", "alternatives", "Alternatives", "Each token's other choices"),
+    ("ctrl+o", "fold", "fold", "Reasoning", "Fold or unfold the reasoning"),
+    ("ctrl+f", "find", "find", "Find", "Search this conversation"),
+    ("ctrl+s", "tint", "tint", "Tint", "Tint each token by its probability"),
+    ("ctrl+g", "editor", "editor", "Editor", "Write the prompt in $EDITOR"),
+    ("", "system", "system", "System prompt", "Choose, write or name a system prompt", "NAME"),
+    ("", "export", "export", "Export", "Write this session to a file", "FILE"),
+    ("", "serve", "serve", "Serve", "Serve the model over HTTP, or stop that", "PORT"),
+    ("", "app.change_theme", "theme", "Theme", "Change the colours"),
+    ("ctrl+q", "app.quit", "quit", "Quit", "Quit. Replies go on in the background"),
+    ("", "app.stop_and_quit", "stop-and-quit", "Stop and quit", "Quit, and leave nothing running"),
 ]
+COMMANDS = [AppCommand(*row) for row in _TABLE]
 _BY_ACTION = {command.action: command for command in COMMANDS}
 HELP_HINT = _BY_ACTION["help"].hint()
 SEARCH_HINTS = [KeyHint("↑", "Earlier"), KeyHint("↓", "Later"), KeyHint("Esc", "Close")]

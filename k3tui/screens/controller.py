@@ -1,10 +1,11 @@
 """What one window of the app has open: its settings, its tabs and its choice of model."""
 
+import socket
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from k3tui.config import Settings, budget_of, open_model, remember
 from k3tui.errors import K3Error, OutputError, UsageError
@@ -22,6 +23,10 @@ from k3tui.sessions.tabs import Tabs
 from k3tui.sessions.turns import Setup, context_length
 from k3tui.widgets.readings import Monitor
 
+if TYPE_CHECKING:
+    from k3tui.server.access import Access
+    from k3tui.server.embedded import EmbeddedServer
+
 AWAITING = "This session has another model, which opens once the other work has ended."
 _OF_ANY_MODEL = {"budget", "threads"}  # other options belong to the model they were given with
 _OPTIONAL = {*_OF_ANY_MODEL, "mirrors", "draft"}  # a model opens the same without these
@@ -37,9 +42,11 @@ class Controller:
         self.runner = SessionRunner(settings)
         self.runner.model_options = model_options
         self.runner.listener = self._on_event
+        self.runner.model_listener = self._on_model_changed
         self.notices: list[str] = []  # for the screen to show and remove
         self.listener: Callable[[SessionEvent], None] = lambda _: None  # called from any thread
         self.monitor: Monitor | None = None
+        self.server: EmbeddedServer | None = None
         self.awaited: str | None = None  # the shown session's model, while another is at work
         self._closing = threading.Lock()
         self._closed = False
@@ -193,6 +200,7 @@ class Controller:
                 if not self._closed:
                     self.tabs.release_finished()
                     self.runner.publish()
+                    self._publish_server()
             finally:
                 self._closing.release()
 
@@ -238,6 +246,37 @@ class Controller:
         self.notices += model.take_notices()
         self.monitor = Monitor(model)
         runner.use_model(model)
+
+    # ---- Serving HTTP ----
+
+    def serve(self, listener: socket.socket, access: "Access") -> None:
+        """Serves the open model, or else the first that opens, until `stop_serving` or `close`."""
+        from k3tui.server.embedded import EmbeddedServer  # uvicorn is slow to load
+
+        self.server = EmbeddedServer(listener, access)
+        self.server.follow(self.model, self.runner.worker)
+        self.notices.append(f"Serving at {self.server.url} until this window closes.")
+
+    def stop_serving(self) -> None:
+        server, self.server = self.server, None
+        if server:
+            server.close()
+
+    def _on_model_changed(self) -> None:
+        server = self.server
+        if not server:
+            return
+        server.follow(self.model, self.runner.worker)
+        if self.model and server.paused:
+            self.notices.append(
+                f"The server is paused until {server.name} is open again, and its clients are "
+                "told so. The command Serve gives them this model instead."
+            )
+
+    def _publish_server(self) -> None:
+        registration = self.runner.registration
+        if registration and registration.needs_update:
+            registration.publish(str(self.server or ""))
 
     # ---- Work that outlives a window ----
 
@@ -301,4 +340,5 @@ class Controller:
                 self._closed = True
                 self.monitor = None
                 self.runner.close()
+                self.stop_serving()  # after its clients have been told that their jobs were saved
                 self.store.close()

@@ -7,18 +7,20 @@ from textual.content import Content
 from textual.widget import Widget
 from textual.widgets import Static
 
+from k3tui.screens.commands import AppCommand
 from k3tui.screens.dialogs import Dialog, plain
 from k3tui.widgets.panel import LEGEND
 
 _TYPING = [
     ("Enter", "Send, or queue. With nothing typed, continue the reply"),
     ("Ctrl+J", "A new line"),
-    ("@path, Tab", "Attach a text file or an image, and complete its path"),
+    ("@path, Tab", "Attach a file, a folder or an image, and complete its path"),
+    ("/name, Tab", "In a chat, run a command by its name, and complete it"),
     ("Up, Down", "Earlier prompts"),
     ("PgUp, PgDn", "Scroll"),
 ]
 _APP = [
-    ("Ctrl+P", "All commands, and themes"),
+    ("Ctrl+P", "Search the commands"),
 ]
 
 
@@ -26,13 +28,18 @@ class HelpScreen(Dialog[None]):
     heading = "Help"
     keys = "↑↓ scroll · Esc close"
 
-    def __init__(self, commands: Iterable[tuple[str, str]]) -> None:
+    def __init__(self, commands: Iterable[AppCommand]) -> None:
         super().__init__()
         self._commands = list(commands)
 
     def body(self) -> Iterable[Widget]:
+        commands = [(each.label, f"{each.usage:15} {each.meaning}") for each in self._commands]
         lines = [
-            Content.assemble(plain(f"{name:16}", "bold"), plain(meaning))
-            for name, meaning in [*_TYPING, *self._commands, *_APP, ("", ""), *LEGEND]
+            *(_line(*row, width=11) for row in [*_TYPING, *_APP, ("", ""), *commands, ("", "")]),
+            *(_line(*row, width=16) for row in LEGEND),
         ]
         yield VerticalScroll(Static(Content("\n").join(lines)), id="message")
+
+
+def _line(name: str, meaning: str, width: int) -> Content:
+    return Content.assemble(plain(name.ljust(width), "bold"), plain(meaning))

@@ -29,8 +29,11 @@ from k3tui.screens.greeting import greeting
 from k3tui.screens.help import HelpScreen
 from k3tui.screens.models import ModelScreen
 from k3tui.screens.queue import QueueScreen
-from k3tui.screens.sessions import SessionScreen
+from k3tui.screens.serving import manage_server
+from k3tui.screens.sessions import SessionScreen, export_session
 from k3tui.screens.settings import SettingsScreen
+from k3tui.screens.slash import complete_command, parse_command
+from k3tui.screens.system_prompts import SystemPromptScreen, resolve_system_prompt
 from k3tui.screens.turns import EditScreen, TurnScreen
 from k3tui.screens.variants import VARIANTS, VariantScreen
 from k3tui.sessions.conversation import resolve_thinking
@@ -49,6 +52,7 @@ from k3tui.sessions.turns import Turn
 from k3tui.text import one_line, printable
 from k3tui.widgets.footer import Footer
 from k3tui.widgets.gauges import MUTED
+from k3tui.widgets.notices import Notices
 from k3tui.widgets.panel import Panel
 from k3tui.widgets.prompt_box import PromptBox
 from k3tui.widgets.queue import QueuedPrompts
@@ -96,7 +100,7 @@ class MainScreen(Screen[None]):
 
     AUTO_FOCUS = "PromptBox"
     BINDINGS = [
-        *(command.binding for command in COMMANDS),
+        *(command.binding for command in COMMANDS if command.key),
         Binding("ctrl+c", "interrupt", show=False),
         Binding("pageup", "page(-1)", show=False, priority=True),
         Binding("pagedown", "page(1)", show=False, priority=True),
@@ -129,6 +133,7 @@ class MainScreen(Screen[None]):
         self.panel = Panel()
         self.sidebar = Sidebar()
         self.transcript = Transcript()
+        self.notices = Notices()
         self._queued = QueuedPrompts()
         self.status = StatusLine()
         self.prompt = PromptBox()
@@ -138,6 +143,7 @@ class MainScreen(Screen[None]):
         self._cost = ""  # of sending the draft
         self._redraw_scheduled = False
         self._save_scheduled = False
+        self._quitting_explained = False
 
     def compose(self) -> ComposeResult:
         yield self._heading
@@ -146,6 +152,7 @@ class MainScreen(Screen[None]):
             with Horizontal(id="across"):
                 yield self.sidebar
                 yield self.transcript
+            yield self.notices
             yield self._queued
             yield self.status
             yield self.prompt
@@ -155,6 +162,8 @@ class MainScreen(Screen[None]):
         self.controller.listener = self._relay_event
         with suppress(K3Error):
             self.prompt.sent_prompts = self.controller.store.history()
+        self.prompt.slash_completer = self._complete_command
+        self.set_class(not self.controller.settings.panel, "-no-panel")
         self._restore_draft()
         self.load(self._first_model)
         self.set_interval(_TICK_SECONDS, self.tick)
@@ -198,11 +207,12 @@ class MainScreen(Screen[None]):
         with suppress(K3Error):  # the model is being closed
             self.panel.show(monitor.read() if monitor else None, controller.context)
             self._draw_status()
-        self.sidebar.show(controller.tabs)
+        self.sidebar.show(controller.tabs, controller.server)
         self._queued.show(controller.session.queue, self._note_above_status())
         self._draw_footer()
         while controller.notices:
-            self.notify(printable(controller.notices.pop(0)), markup=False, timeout=12)
+            self.notices.add(controller.notices.pop(0))
+        self._explain_quitting()
 
     def _draw_heading(self) -> None:
         controller = self.controller
@@ -246,15 +256,19 @@ class MainScreen(Screen[None]):
             self.status.show(f"{progress}{suffix}", progress.fraction)
 
     def _note_above_status(self) -> str:
-        """Returns Tab's completions, the cost of queueing the draft, or what quitting would do."""
-        controller = self.controller
+        """Returns Tab's completions, or the cost of queueing the draft."""
         if self.prompt.completions:
             return one_line(f"Tab completes: {' · '.join(self.prompt.completions[:40])}")
         if self.busy and self.prompt.text and self._cost:
             return one_line(f"Enter queues it: {self._cost}")
-        if any(reply.long for reply in controller.runner.replies):
-            return _CAN_DETACH if controller.can_detach else _CANNOT_DETACH
         return ""
+
+    def _explain_quitting(self) -> None:
+        """Says what quitting would do, at this window's first long reply."""
+        controller = self.controller
+        if not self._quitting_explained and any(each.long for each in controller.runner.replies):
+            self._quitting_explained = True
+            self.notices.add(_CAN_DETACH if controller.can_detach else _CANNOT_DETACH)
 
     def _draw_footer(self) -> None:
         if self.transcript.searching:
@@ -281,7 +295,39 @@ class MainScreen(Screen[None]):
         self.transcript.action_find()
 
     def action_help(self) -> None:
-        self.app.push_screen(HelpScreen((c.label, c.meaning) for c in COMMANDS))
+        self.app.push_screen(HelpScreen(COMMANDS))
+
+    def action_panel(self) -> None:
+        self.controller.change(panel=not self.controller.settings.panel)
+        self.set_class(not self.controller.settings.panel, "-no-panel")
+
+    # ---- Slash commands. In continuation a slash is text ----
+
+    def _complete_command(self, draft: str) -> list[str]:
+        if not self.controller.setup.chat:
+            return []
+        return complete_command(draft, {"system": self.controller.settings.system_prompts})
+
+    def _names_command(self, draft: str) -> bool:
+        """Whether Enter would treat the draft as a command, even as a mistyped one."""
+        try:
+            return self.controller.setup.chat and parse_command(draft) is not None
+        except UsageError:
+            return True
+
+    def _run_command(self, draft: str) -> None:
+        try:
+            parsed = parse_command(draft)
+        except UsageError as error:
+            self.prompt.set_value(draft + self.prompt.value)
+            self.notices.add(str(error), "warning")
+            return
+        assert parsed
+        command, argument = parsed
+        namespace, _, action = command.action.rpartition(".")
+        arguments = (argument,) if argument else ()
+        self.save_draft()
+        self.call_next(self.app.run_action, (namespace, action, arguments), self)
 
     # ---- The draft: text that is typed and not yet sent ----
 
@@ -321,7 +367,7 @@ class MainScreen(Screen[None]):
     @work(thread=True, exclusive=True, group="estimate")
     def _estimate_cost(self, text: str) -> None:
         """Estimates the draft's cost in a thread, since tokenizing a long paste is slow."""
-        cost = self.cost_of(text)
+        cost = "" if self._names_command(text) else self.cost_of(text)
         if text == self.prompt.value:
             self._cost = cost
 
@@ -335,6 +381,9 @@ class MainScreen(Screen[None]):
     # ---- Starting and stopping replies ----
 
     def on_prompt_box_sent(self, event: PromptBox.Sent) -> None:
+        if self._names_command(event.text):
+            self._run_command(event.text)
+            return
         session = self.controller.session
         if not event.text and (session.pending or not session.path):
             return
@@ -656,6 +705,13 @@ class MainScreen(Screen[None]):
             await self._open_session(id_)
 
     @_dialog_action
+    async def action_export(self, name: str = "") -> None:
+        self._last_turn()
+        path = await export_session(self.app, self.controller, self.controller.session.id, name)
+        if path:
+            self.notices.add(f"Wrote {path}")
+
+    @_dialog_action
     async def action_next_session(self) -> None:
         await self._open_session(self.controller.tabs.next().id)
 
@@ -753,9 +809,30 @@ class MainScreen(Screen[None]):
             self.app.push_screen(dial, closed)
 
     @_dialog_action
-    async def action_settings(self) -> None:
+    async def action_serve(self, port: str = "") -> None:
+        await manage_server(self.app, self.controller, port)
+
+    @_dialog_action
+    async def action_system(self, name: str = "") -> None:
         controller = self.controller
-        changes = await ask(self.app, SettingsScreen(controller)) or {}
+        if not controller.setup.chat:
+            raise UsageError("Only a chat has a system prompt. F8 starts one.")
+        if name:
+            text: str | None = resolve_system_prompt(name, controller.settings.system_prompts)
+        else:
+            text = await ask(self.app, SystemPromptScreen(controller))
+        if text not in (None, controller.setup.system):
+            await self._change_settings({"system": text})
+        if text == controller.setup.system:
+            self.notices.add(f"System prompt: {one_line(text, 60) or 'none'}")
+
+    @_dialog_action
+    async def action_settings(self) -> None:
+        await self._change_settings(await ask(self.app, SettingsScreen(self.controller)) or {})
+
+    async def _change_settings(self, changes: dict[str, Any]) -> None:
+        """Changes the session's settings. It asks first if the chat must be computed again."""
+        controller = self.controller
         prompt_changes = {key: changes.pop(key) for key in ("system", "thinking") if key in changes}
         mode = changes.pop("mode", None)
         if mode:

@@ -3,8 +3,11 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+import regex
 from textual import work
+from textual.app import App
 from textual.binding import Binding
 from textual.content import Content
 from textual.widget import Widget
@@ -17,6 +20,38 @@ from k3tui.sessions.store import Summary
 from k3tui.text import one_line
 from k3tui.units import plural
 from k3tui.widgets.fields import LineField
+from k3tui.widgets.notices import Notices
+
+_EXCERPT = 70  # columns of a matching line
+_EXCERPT_BEFORE = 24  # of those, before the match
+
+
+async def export_session(
+    app: App[Any], controller: Controller, id_: int, name: str = ""
+) -> Path | None:
+    """Writes a session to the named file, or asks for one. Returns None if the user declines."""
+    question = InputDialog("Export", "A file ending in .txt, .md or .json", f"session-{id_}.md")
+    name = name.strip("\"'") or await ask(app, question) or ""
+    if not name:
+        return None
+    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
+    confirm = ConfirmDialog("Export", f"{path} exists already.", "Replace it")
+    if os.path.lexists(path) and not await ask(app, confirm):
+        return None
+    export_to(path, controller.store.read(id_), format_for(name))
+    return path
+
+
+def _excerpt(line: str, search: str) -> Content:
+    """The part of a line around the words that were searched for, with those marked."""
+    match = regex.search(regex.escape(search), line, regex.IGNORECASE | regex.FULLCASE)
+    start, end = match.span() if match else (0, 0)
+    before = line[:start].lstrip()
+    if len(before) > _EXCERPT_BEFORE:
+        before = f"…{before[-_EXCERPT_BEFORE:]}"
+    found = plain(line[start:end], "bold $text-warning")
+    excerpt = plain(before) + found + plain(line[end : end + _EXCERPT])
+    return excerpt.truncate(_EXCERPT, ellipsis=True)
 
 
 class SessionScreen(Dialog[int]):
@@ -40,6 +75,7 @@ class SessionScreen(Dialog[int]):
     def body(self) -> Iterable[Widget]:
         yield LineField(placeholder="Search titles, prompts and replies")
         yield OptionList(classes="tall")
+        yield Notices()
 
     def on_mount(self) -> None:
         self.query_one(OptionList).can_focus = False
@@ -56,12 +92,15 @@ class SessionScreen(Dialog[int]):
 
     def _row(self, summary: Summary) -> Content:
         mark = "▶ " if summary.id == self._controller.session.id else "  "
-        model = one_line(Path(summary.model).name, 24)
-        facts = f"{summary.when} · {model} · {plural(summary.turns, 'turn')}"
+        model = one_line(summary.model_names, 30)
+        facts = f"{summary.when} · {model} · {summary.size}"
         title = plain(f"{mark}{one_line(summary.title or 'An unsent draft', 66)}", "bold")
         tab = self._controller.tabs.get(summary.id)
         size = (tab and tab.progress) or plural(summary.tokens, "token")
-        return title + plain(f"\n  {facts} · {size}", "dim")
+        row = title + plain(f"\n  {facts} · {size}", "dim")
+        search = self.query_one(LineField).value
+        line = self._controller.store.matching_line(summary.id, search) if search.strip() else ""
+        return row + "\n  " + _excerpt(line, search) if line else row
 
     def _chosen(self) -> Summary | None:
         index = self.query_one(OptionList).highlighted
@@ -97,18 +136,9 @@ class SessionScreen(Dialog[int]):
             session = self._chosen()
             if not session:
                 return
-            question = InputDialog(
-                "Export", "A file ending in .txt, .md or .json", f"session-{session.id}.md"
-            )
-            name = await ask(self.app, question)
-            if not name:
-                return
-            path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
-            confirm = ConfirmDialog("Export", f"{path} exists already.", "Replace it")
-            if not os.path.lexists(path) or await ask(self.app, confirm):
-                stored = self._controller.store.read(session.id)
-                export_to(path, stored, format_for(name))
-                self.notify(one_line(f"Wrote {path}"), markup=False)
+            path = await export_session(self.app, self._controller, session.id)
+            if path:
+                self.query_one(Notices).add(f"Wrote {path}")
 
     @work
     async def action_delete(self) -> None:

@@ -10,10 +10,12 @@ from textual import events
 from textual.binding import Binding
 from textual.containers import Grid
 from textual.widget import Widget
-from textual.widgets import Label, Select, Static
+from textual.widgets import Collapsible, Label, Select, Static
 
-from k3tui.config import DEFAULT_TOKENS, MODES, THINKING
+from k3tui.chat.formats import can_think
+from k3tui.config import DEFAULT_TOKENS, MODES, THINKING, Settings
 from k3tui.errors import UsageError
+from k3tui.model import Model
 from k3tui.sampling import DEFAULT_SAMPLING
 from k3tui.screens.controller import Controller
 from k3tui.screens.dialogs import Dialog, plain
@@ -54,50 +56,65 @@ class _Field(NamedTuple):
     show: Callable[[Any], str] = str
 
 
-# By the setting's name, in the order of the grid.
-_FIELDS = {
+# By the setting's name, in the order of their grids.
+_BASIC = {
     "temperature": _Field("Temperature", "0 takes the likeliest token. Higher is more random."),
+    "max_tokens": _Field("Tokens a reply", "Enter continues past the limit.", parse_integer),
+    "thinking": _Field("Thinking", "How hard the model reasons. It takes the nearest that it has."),
+    "thinking_budget": _Field(
+        "Thinking budget", "The reasoning is closed after so many tokens.", parse_integer
+    ),
+    "system": _Field("System prompt", "What a chat begins with. /system keeps named ones."),
+}
+_ADVANCED = {
+    "logit_bias": _Field(
+        "Logit bias", "Token ids, and what to add to each: 13=-5, 99=2", _parse_biases, _show_biases
+    ),
+    "top_p": _Field("Top-p", "Draws from the likeliest tokens that together hold this share."),
     "repetition_penalty": _Field(
         "Repetition penalty", "Above 1, it discourages tokens that are anywhere in the context."
     ),
-    "top_p": _Field("Top-p", "Draws from the likeliest tokens that together hold this share."),
+    "top_k": _Field("Top-k", "Draws from this many tokens. 0 is no limit.", parse_integer),
     "presence_penalty": _Field(
         "Presence penalty", "From -2 to 2: taken from the logit of a token that this reply has."
     ),
-    "top_k": _Field("Top-k", "Draws from this many tokens. 0 is no limit.", parse_integer),
+    "min_p": _Field("Min-p", "Leaves out tokens below this share of the likeliest one's chance."),
     "frequency_penalty": _Field(
         "Frequency penalty", "From -2 to 2: taken from a logit for each use in this reply."
     ),
-    "min_p": _Field("Min-p", "Leaves out tokens below this share of the likeliest one's chance."),
     "seed": _Field("Seed", "The same seed gives the same text.", parse_integer),
-    "max_tokens": _Field("Tokens a reply", "Enter continues past the limit.", parse_integer),
-    "allow_control": _Field(
-        "Control tokens", "Whether typed text like <|open|> becomes the control token it spells."
-    ),
-    "mode": _Field("Mode", "A change of mode starts a new session."),
-    "thinking": _Field("Thinking", "How hard the model reasons. It takes the nearest that it has."),
-    "thinking_budget": _Field(
-        "Thinking budget", "In a chat, the reasoning is closed after so many tokens.", parse_integer
-    ),
     "n": _Field("Samples", "Generates so many replies to each prompt, as branches.", parse_integer),
     "stop": _Field(
         "Stop strings", r'The answer ends before any of: "\n\n", "User:"', _parse_stops, _show_stops
     ),
+    "allow_control": _Field(
+        "Control tokens", "Whether typed text like <|open|> becomes the control token it spells."
+    ),
+    "mode": _Field("Mode", "A change of mode starts a new session."),
     "image_tokens": _Field(
         "Image tokens",
         "An image is shrunk to take at most so many. Each is 28 x 28 pixels.",
         parse_integer,
     ),
-    "logit_bias": _Field(
-        "Logit bias", "Token ids, and what to add to each: 13=-5, 99=2", _parse_biases, _show_biases
-    ),
-    "system": _Field("System prompt", "What a chat begins with."),
 }
+_FIELDS = _BASIC | _ADVANCED
 _CHOICES: dict[str, Mapping[str, object]] = {
     "allow_control": {"stay text": False, "allowed": True},
     "mode": {mode: mode for mode in MODES},
     "thinking": {effort: effort for effort in THINKING},
 }
+
+
+def _inapplicable(model: Model | None, chat: bool) -> set[str]:
+    """The settings that would do nothing with this model, in this mode."""
+    if not chat:
+        return {"system", "thinking", "thinking_budget", "image_tokens"}
+    keys = set()
+    if model and not (model.tokenizer and can_think(model.tokenizer)):
+        keys |= {"thinking", "thinking_budget"}
+    if model and not model.vision.supported:
+        keys.add("image_tokens")
+    return keys
 
 
 class SettingsScreen(Dialog[dict[str, Any]]):
@@ -126,7 +143,11 @@ class SettingsScreen(Dialog[dict[str, Any]]):
             "thinking_budget": "no limit",
             "image_tokens": "full size",
         }
-        self._editors = {key: self._editor(key) for key in _FIELDS}
+        # A setting that the user has made is never hidden, since it may be what refuses a prompt.
+        defaults = Settings(mode=setup.mode)
+        self._set = {key for key in _FIELDS if self._settings.get(key) != defaults.get(key)}
+        hidden = _inapplicable(model, setup.chat) - self._set
+        self._editors = {key: self._editor(key) for key in _FIELDS if key not in hidden}
         self._first_values: dict[str, object] = {}
 
     def _editor(self, key: str) -> Select[object] | TextField | LineField:
@@ -144,17 +165,23 @@ class SettingsScreen(Dialog[dict[str, Any]]):
         )
 
     def body(self) -> Iterable[Widget]:
-        pairs = ((Label(_FIELDS[key].label), editor) for key, editor in self._editors.items())
-        yield Grid(*(cell for pair in pairs for cell in pair))
+        yield self._grid(_BASIC)
+        unused = self._set.isdisjoint(_ADVANCED)
+        yield Collapsible(self._grid(_ADVANCED), title="Advanced", collapsed=unused)
         yield Static(id="detail")
+
+    def _grid(self, fields: Mapping[str, _Field]) -> Grid:
+        shown = [key for key in fields if key in self._editors]
+        pairs = ((Label(fields[key].label), self._editors[key]) for key in shown)
+        return Grid(*(cell for pair in pairs for cell in pair))
 
     def on_mount(self) -> None:
         self._first_values = {key: editor.value for key, editor in self._editors.items()}
 
     def on_descendant_focus(self, event: events.DescendantFocus) -> None:
         field = _FIELDS.get(event.widget.id or "")
-        if field:
-            self.query_one("#detail", Static).update(plain(field.meaning))
+        meaning = field.meaning if field else "Enter shows or hides the rarer settings."
+        self.query_one("#detail", Static).update(plain(meaning))
 
     def on_input_submitted(self) -> None:
         self.action_save()

@@ -6,36 +6,29 @@ It serves one model. While the app has another open, clients get 503 and are tol
 import socket
 import time
 from collections import deque
-from pathlib import Path
-from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from k3tui.catalog.names import short_name
 from k3tui.model import Model
-from k3tui.scheduler.progress import JobProgress
 from k3tui.scheduler.worker import Worker
 from k3tui.server.access import Access, AccessMiddleware
-from k3tui.server.listening import HttpThread, url_of
+from k3tui.server.address import url_of
+from k3tui.server.clients import Client, describe_server
+from k3tui.server.http_thread import HttpThread
 from k3tui.server.protocol import error_response
 from k3tui.server.routes import Server
 
 _MAX_LOG_LINES = 8
 
 
-class Client(NamedTuple):
-    """A request that is waiting or running."""
-
-    name: str
-    progress: JobProgress
-
-
 class EmbeddedServer:
-    """Answers on `listener` from now on. It serves `model_name`, or else the first that opens."""
+    """Answers on `listener` from now on. It serves the first model that it `follow`s."""
 
-    def __init__(self, listener: socket.socket, access: Access, model_name: str = "") -> None:
+    def __init__(self, listener: socket.socket, access: Access) -> None:
         self.url = url_of(listener)
-        self.model_name = model_name
+        self.model_name = ""
         self.log: deque[str] = deque(maxlen=_MAX_LOG_LINES)
         self._access = access
         self._server: Server | None = None
@@ -45,7 +38,7 @@ class EmbeddedServer:
     @property
     def name(self) -> str:
         """The model's name for clients."""
-        return Path(self.model_name).name
+        return short_name(self.model_name)
 
     @property
     def paused(self) -> bool:
@@ -66,8 +59,13 @@ class EmbeddedServer:
 
     def clients(self) -> list[Client]:
         server = self._server
-        completions = server.completions() if server else []
-        return [Client(each.client, each.progress()) for each in completions]
+        return server.clients() if server else []
+
+    def __str__(self) -> str:
+        """A line for `k3tui status`."""
+        if self.paused:
+            return f"Its server at {self.url} is paused until {self.name} is open again"
+        return describe_server(self.url, self.clients())
 
     def close(self) -> None:
         """Stops listening. Requests that are still running are saved, and their clients dropped."""

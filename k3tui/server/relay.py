@@ -76,7 +76,7 @@ class Completion:
 
     def __init__(self, streams: Sequence[JobStream], samples: int, scheduler: Scheduler) -> None:
         self.streams = streams
-        self.client = ""  # the name that it gave in its User-Agent
+        self.user_agent = ""
         self.changed = asyncio.Event()
         self._samples = samples
         self._scheduler = scheduler

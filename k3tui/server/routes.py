@@ -33,11 +33,12 @@ from k3tui.server.bodies import (
     parse_body,
     parsing_bytes,
 )
+from k3tui.server.clients import Client
 from k3tui.server.completion import make_jobs
 from k3tui.server.errors import DISCONNECTED, status_of
 from k3tui.server.metrics import Metrics, RequestStats
 from k3tui.server.protocol import OpenAIFormat, error_response, parse_completion
-from k3tui.server.relay import Completion, JobRelay
+from k3tui.server.relay import JobRelay
 from k3tui.server.streaming import CompletionResponse
 from k3tui.validation import checked
 
@@ -95,9 +96,9 @@ class Server:
             exception_handlers=dict.fromkeys(failures, self._refuse),
         )
 
-    def completions(self) -> list[Completion]:
-        """From any thread: those that clients are waiting for."""
-        return self._relay.completions
+    def clients(self) -> list[Client]:
+        """From any thread: the requests that are waiting or running."""
+        return [Client(each.user_agent, each.progress()) for each in self._relay.completions]
 
     def _post(self, path: str, handler: _Handler) -> Route:
         """A route with a JSON body. Its handler runs in a thread, as encoding can take seconds."""

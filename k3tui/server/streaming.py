@@ -59,7 +59,7 @@ class CompletionResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._relay.subscribe(self._jobs) as completion:
-            completion.client = Headers(scope=scope).get("user-agent", "").partition("/")[0]
+            completion.user_agent = Headers(scope=scope).get("user-agent", "")
             wire = self._make_format(completion)
             if self._stream:
                 sending = self._send_stream(completion, wire, send)

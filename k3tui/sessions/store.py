@@ -42,6 +42,18 @@ _USAGE = """
     FROM usage JOIN turns ON turn = turns.id
     GROUP BY 1, 2 ORDER BY min(turn), min(place)
 """
+_MATCHING_TEXT = """
+    SELECT data FROM (
+        SELECT CAST(prompt || char(10) || coalesce(
+            (SELECT group_concat(text, '') FROM tokens WHERE turn = turns.id), '') AS BLOB) AS data
+        FROM turns WHERE session = ?1
+        UNION ALL SELECT CAST(draft || ' ' AS BLOB) FROM sessions WHERE id = ?1)
+    WHERE instr(casefold(data), ?2) LIMIT 1
+"""
+
+
+def _folded(search: str) -> str:
+    return search.encode(errors="replace").decode().casefold()
 
 
 class Summary(NamedTuple):
@@ -84,7 +96,7 @@ class SessionStore:
 
     def summaries(self, search: str = "") -> list[Summary]:
         """The sessions, newest first, that have these words in a title, a prompt or a reply."""
-        rows = self._database.query(_SUMMARIES, search.encode(errors="replace").decode().casefold())
+        rows = self._database.query(_SUMMARIES, _folded(search))
         usage = defaultdict[int, list[Usage]](list)
         for id_, model, *counts in self._database.query(_USAGE):
             usage[id_].append(Usage(os.fsdecode(model), *counts))
@@ -96,6 +108,14 @@ class SessionStore:
     def models(self) -> list[str]:
         """Every model that a session has used, those of the newest first."""
         return list(dict.fromkeys(name for each in self.summaries() for name in each.models))
+
+    def matching_line(self, id_: int, search: str) -> str:
+        """The first line of a session's prompts, replies or draft that has these words, if any."""
+        wanted = _folded(search)
+        for (data,) in self._database.query(_MATCHING_TEXT, id_, wanted):
+            lines = data.decode(errors="replace").splitlines()
+            return next((line for line in lines if wanted in line.casefold()), "")
+        return ""
 
     def history(self) -> list[str]:
         """Recent prompts, oldest first."""

@@ -124,7 +124,6 @@ class TextField(TextArea):
                 f"Nothing was pasted: the app takes {MAX_PASTE:,} characters at most. Put the "
                 "text in a file, and use `k3tui run --prompt-file FILE --session NAME`.",
                 severity="warning",
-                timeout=20,
             )
             return
         text = event.text.replace("\r\n", "\n").replace("\r", "\n")  # as terminals send new lines

@@ -100,6 +100,6 @@ def test_samples_are_branches_that_share_their_prompt():
         await idle(pilot)
         turns = main.controller.session.all_turns()
         assert [(turn.seed, len(turn.tokens)) for turn in turns] == [(5, 4), (6, 4), (7, 4)]
-        assert not main.app._notifications  # such as one of replaying the prompt
+        assert not main.notices.texts  # such as one of replaying the prompt
 
     drive(script, new_app(n=3, seed=5, max_tokens=4))

@@ -75,6 +75,14 @@ def default_effort(tokenizer: Tokenizer) -> str:
     return (built_in_format(tokenizer) or ChatFormat).default_effort
 
 
+def can_think(tokenizer: Tokenizer) -> bool:
+    """Whether the model's chat format has a place for reasoning."""
+    try:
+        return chat_format(tokenizer, Chat()).thinking
+    except K3Error:
+        return False
+
+
 def thinks_by_default(tokenizer: Tokenizer) -> bool:
     """Whether thinking is on in a chat that says nothing about it."""
     if built_in_format(tokenizer) or not tokenizer.chat_template:

@@ -30,6 +30,15 @@ class _Tool(Struct):
     strict: bool | None = None  # where some clients put it
 
 
+class _AllowedTools(Struct):
+    tools: Annotated[list[_Tool], Meta(min_length=1)]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class _AllowedChoice(Struct):
+    allowed_tools: _AllowedTools
+
+
 class _TextFormat(Struct, tag="text"):
     pass
 
@@ -47,6 +56,11 @@ class _SchemaFormat(Struct, tag="json_schema", forbid_unknown_fields=True):
 
 
 _FUNCTION = Annotated[_Tool, 'like {"type": "function", "function": {"name": "get_time"}}']
+_ALLOWED = Annotated[
+    _AllowedChoice,
+    'like {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": '
+    '[{"type": "function", "function": {"name": "get_time"}}]}}',
+]
 _FORMAT = Annotated[
     _TextFormat | _ObjectFormat | _SchemaFormat,
     '{"type": "text"}, {"type": "json_object"} or '
@@ -71,6 +85,28 @@ class ToolUse(NamedTuple):
         return bool(self.tools) and self.choice != "none"
 
     @property
+    def must_call(self) -> bool:
+        match self.choice:
+            case {"type": "allowed_tools", "allowed_tools": allowed}:
+                return bool(allowed.get("mode") == "required")
+        return self.choice not in ("auto", "none")
+
+    @property
+    def names_one_call(self) -> bool:
+        """Whether the choice is a single call of a function that it names."""
+        return isinstance(self.choice, dict) and self.choice.get("type") != "allowed_tools"
+
+    @property
+    def allowed(self) -> list[str] | None:
+        """The names of the functions that the choice limits calls to, if it does."""
+        if isinstance(self.choice, str):
+            return None
+        if self.names_one_call:
+            return [checked("tool_choice", self.choice, _FUNCTION).function.name]
+        tools = checked("tool_choice", self.choice, _ALLOWED).allowed_tools.tools
+        return [tool.function.name for tool in tools]
+
+    @property
     def schema(self) -> Json | None:
         """The schema that the answer must fit, if any. For `json_object`, any object does."""
         if self.response_format is None:
@@ -81,9 +117,9 @@ class ToolUse(NamedTuple):
         check_tools(self.tools)
         if self.choice not in ("auto", "none") and not self.tools:
             raise UsageError("tool_choice asks for a call, but there are no tools. Declare some.")
-        if isinstance(self.choice, dict):
-            name = checked("tool_choice", self.choice, _FUNCTION).function.name
-            if name not in self.names:
+        declared = set(self.names)
+        for name in self.allowed or ():
+            if name not in declared:
                 raise UsageError(
                     f"tool_choice names {name[:40]!r}, which is not in tools. "
                     f"{suggest(name, self.names)}"

@@ -173,19 +173,19 @@ class _Builder:
         self._prompt = prompt
         self._close = close
         self._ids = with_placeholders(model, prompt.ids, prompt.images)
+        self._use = request.tool_use
         added = [tool for message in prompt.messages for tool in message.tools]
-        self._tools = [*request.tools, *added] if request.tool_use.may_call else []
+        self._tools = [*request.tools, *added] if self._use.may_call else []
 
     @cached_property
     def _compiler(self) -> Compiler:
         return compiler_of(self._model)
 
     def constraint(self, generated: Sequence[int]) -> Constraint | None:
-        request = self._request
         constraint: Constraint
-        if request.response_format or request.tool_choice not in ("auto", "none"):
+        if self._use.response_format or self._use.must_call:
             constraint = self._whole_reply()
-        elif any(map(is_strict, self._tools)):
+        elif self._use.allowed or any(map(is_strict, self._tools)):
             constraint = self._calls_alone()
         else:
             return None
@@ -200,15 +200,15 @@ class _Builder:
         return constraint
 
     def _whole_reply(self) -> ReplyConstraint:
-        request, form = self._request, self._prompt.format
+        use, form = self._use, self._prompt.format
         grammar = Grammar(self._compiler.tokenizer)
         choices = []
-        schema = request.tool_use.schema
-        if schema is not None and request.tool_choice in ("auto", "none"):
+        schema = use.schema
+        if schema is not None and not use.must_call:
             answer = grammar.json(self._enforced(schema, "The response format's schema"))
             choices.append(form.answer_grammar(grammar, answer) if form else answer)
         if self._tools:
-            parallel = request.parallel_tool_calls and isinstance(request.tool_choice, str)
+            parallel = use.parallel and not use.names_one_call
             functions = self._functions(only_strict=False)
             choices.append(self._need_format().call_grammar(grammar, functions, parallel))
 
@@ -244,13 +244,15 @@ class _Builder:
 
     def _functions(self, only_strict: bool) -> FunctionSchemas:
         """The functions that may be called. With `only_strict`, the others take any arguments."""
-        choice = self._request.tool_choice
+        allowed = self._use.allowed
         functions = {}
         for tool in self._tools:
             name = tool["function"]["name"]
+            if allowed and name not in allowed:
+                continue
             if only_strict and not is_strict(tool):
                 functions[name] = ANY_ARGUMENTS
-            elif isinstance(choice, str) or choice["function"]["name"] == name:
+            else:
                 functions[name] = self._arguments(tool["function"])
         return functions
 

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from k3tui.chat.grammar import Grammar
 from k3tui.chat.schemas import Schema, SchemaError
+from k3tui.errors import UsageError
 from k3tui.model import Model
 from k3tui.request.footprint import reserving
 from k3tui.system import trim_heap
@@ -130,6 +132,12 @@ class Compiler:
     """
 
     def __init__(self, model: Model) -> None:
+        if not find_spec("llguidance"):
+            raise UsageError(
+                "A response format, or a tool call that is required, limited or strict, needs the "
+                "llguidance package, which is not installed. Install it where k3tui is, with "
+                "`pip install llguidance`, or take that out of the request."
+            )
         self.tokenizer = model.need_tokenizer()
         size = model.config.vocabulary
         with reserving(

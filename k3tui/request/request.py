@@ -63,7 +63,8 @@ class Request:
     # These are JSON in OpenAI's shapes, since a prompt spells them as they were given.
     tools: Annotated[tuple[dict[str, Any], ...], "a list of tools"] = ()
     tool_choice: Annotated[
-        Literal["auto", "none", "required"] | dict[str, Any], "auto, none, required or a function"
+        Literal["auto", "none", "required"] | dict[str, Any],
+        "auto, none, required, a function or allowed_tools",
     ] = "auto"
     parallel_tool_calls: _Flag = True
     response_format: Annotated[dict[str, Any] | None, "an object with a type"] = None

@@ -417,6 +417,43 @@ def test_a_strict_tool_is_held_to_its_schema_once_the_model_calls(caller):
     assert {call.name for call in undeclared.tool_calls} <= {"go"}
 
 
+def allowing(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def test_allowed_tools_limit_the_calls_and_leave_the_prompt_as_it_was(caller):
+    tools = [{"type": "function", "function": {"name": name}} for name in ("go", "say", "now")]
+
+    def reply(wanted, choice):
+        return steered(caller, wanted, tools, tool_choice=choice)
+
+    listed, unlisted = (forced_reply(caller, name, "{}") for name in ("go", "say"))
+    text = caller.tokenizer.encode("No call.")
+    free = reply(unlisted, "auto")
+    assert calls_of(free) == [("say", {})]
+    for mode in ("auto", "required"):
+        choice = allowing(mode, "go", "now")
+        assert calls_of(reply(listed, choice)) == [("go", {})]
+        held = reply(unlisted, choice)
+        assert "say" not in dict(calls_of(held)) and held.prompt_ids == free.prompt_ids
+        assert bool(reply(text, choice).tool_calls) == (mode == "required")
+
+
+@pytest.mark.parametrize(
+    ("choice", "said"),
+    [
+        (allowing("auto", "get", "goo"), "'goo', which is not in tools"),
+        (allowing("auto"), "allowed_tools"),
+        (allowing("sometimes", "get"), "allowed_tools"),
+        ({"type": "allowed_tools"}, "allowed_tools"),
+    ],
+)
+def test_allowed_tools_are_checked(models, choice, said):
+    with pytest.raises(UsageError, match=said):
+        job_of(models["demo"], schema=None, tools=TOOLS, tool_choice=choice)
+
+
 def test_beside_a_strict_tool_text_and_other_calls_are_free(caller):
     arguments = {"any": "text", "n": [1]}
     job = steered(caller, forced_reply(caller, "say", json.dumps(arguments)))

@@ -1,6 +1,7 @@
 """Schemas as clients write them: in wrappers, silent on other properties, and shared by samples."""
 
 import json
+import sys
 
 import jsonschema
 import llguidance
@@ -153,6 +154,18 @@ def test_a_grammar_that_the_budget_cannot_hold_is_not_compiled(demo, monkeypatch
     large = {"properties": {str(number): {} for number in range(7000)}}
     with pytest.raises(BudgetError, match="schema would take"):
         Job(demo, "Once", response_format=fitting(large))
+
+
+def test_without_llguidance_only_a_constraint_is_refused(demo, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    asked = [Message("user", "Hi")]
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    free = Job(demo, asked, tools=tools, max_tokens=2)
+    list(generate(free))
+    assert free.generated == 2
+    for options in ({"tool_choice": "required"}, {"response_format": fitting(FERRY)}):
+        with pytest.raises(UsageError, match="pip install llguidance"):
+            Job(demo, asked, tools=tools, **options)
 
 
 def test_replies_that_fill_their_shared_lexer_are_not_cut_short(demo, monkeypatch):

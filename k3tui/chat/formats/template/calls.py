@@ -151,7 +151,8 @@ class BareJsonSyntax(CallSyntax):
     def parser(
         self, tokenizer: Tokenizer, inner: ReplyParser, tool_use: ToolUse, prompt: Sequence[int]
     ) -> ReplyParser:
-        return _BareCallParser(tokenizer, inner, CallLog(prompt, single=True), tool_use.names)
+        names = tool_use.allowed or tool_use.names
+        return _BareCallParser(tokenizer, inner, CallLog(prompt, single=True), names)
 
     def grammar(self, grammar: Grammar, functions: FunctionSchemas, parallel: bool) -> str:
         return _call_object(grammar, functions, "parameters")

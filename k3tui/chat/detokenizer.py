@@ -37,7 +37,12 @@ class Detokenizer:
     @property
     def stopped(self) -> bool:
         """Whether the reply has met a stop string, or finished the only call that it may make."""
-        return self._stop_matcher.matched or self._parser.calls.at_limit
+        return bool(self.stop_string) or self._parser.calls.at_limit
+
+    @property
+    def stop_string(self) -> str:
+        """The one of the `stops` that ended the answer, or "" if none has."""
+        return self._stop_matcher.matched
 
     @property
     def held(self) -> str:

@@ -15,7 +15,7 @@ class StopMatcher:
         self._max_length = max(map(len, stops), default=0)
         self._tail = ""  # the end of the text so far, whether passed on or held
         self._held = ""
-        self.matched = False
+        self.matched = ""  # the stop string that has ended the text
 
     @property
     def held(self) -> str:
@@ -33,17 +33,19 @@ class StopMatcher:
             return new
         if self.matched:
             return ""
-        stops = {*self._stops, *self._with_placeholders}
+        stops = dict(zip([*self._stops, *self._with_placeholders], [*self._stops] * 2, strict=True))
         text = self._tail + new
         new_start = len(self._tail)
         held_start = new_start - len(self._held)
         self.add_context(new)
 
-        found = {text.find(stop, max(new_start - len(stop) + 1, 0)) for stop in stops} - {-1}
+        places = {stop: text.find(stop, max(new_start - len(stop) + 1, 0)) for stop in stops}
+        found = [stop for stop in stops if places[stop] >= 0]
         if found:
-            self.matched = True
+            first = min(found, key=places.__getitem__)
+            self.matched = stops[first]
             self._held = ""
-            return self._visible(text[held_start : min(found)])
+            return self._visible(text[held_start : places[first]])
 
         end = held_start
         while not any(stop.startswith(text[end:]) for stop in stops):

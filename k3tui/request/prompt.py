@@ -89,23 +89,29 @@ def encode(
     *,
     now: datetime | None = None,
     omit_date: bool = False,
+    limit: int | None = None,
 ) -> Prompt:
     """The Prompt of a request. An empty one after a history continues the history's last reply.
 
     A chat's date is the request's, or else the history's, or else `now`. With none of those it is
     the present, or with `omit_date`, it is left out if the format allows that.
+    A prompt that is only to be counted may have a `limit` on its ids, in place of the context.
     """
     check_count(request.images)
     history = history or History()
-    items = _items(model, request, len(history.ids))
+    max_ids = model.config.context if limit is None else limit
+    items = _items(model, request, len(history.ids), max_ids)
     if items and all(isinstance(item, Message) for item in items):
         moment = request.moment or history.date or now
         clock = Clock(moment) if moment else Clock(omit_date=omit_date)
-        prompt = _encode_chat(model, request, with_images(items, request.images), history, clock)
+        messages = with_images(items, request.images)
+        prompt = _encode_chat(model, request, messages, history, clock, max_ids)
     else:
         prompt = _encode_plain(model, request, check_ids(items, model.config), history)
     if request.tools and not prompt.chat:
         raise UsageError("Tools are for a chat. Give messages, or take out tools.")
+    if limit is None:
+        check_length(len(prompt), model.config)
     given = [*request.images, *(image for message in prompt.messages for image in message.images)]
     return _checked(model, prompt, index_images(model, given) | dict(history.images))
 
@@ -113,6 +119,7 @@ def encode(
 def restore_prompt(model: Model, request: Request, stored: Prompt) -> Prompt:
     """Checks a Prompt whose ids were encoded earlier, and gives it the request's chat format."""
     prompt = replace(stored, chat=request.chat, format=format_of(model, request, request.chat))
+    check_length(len(prompt), model.config)
     return _checked(model, prompt, stored.images)
 
 
@@ -145,12 +152,14 @@ def default_stop_ids(model: Model, chat: Chat | None) -> frozenset[int]:
     return (built_in_format(tokenizer) or ChatFormat).stop_ids(tokenizer, stop_ids)
 
 
-def encode_text(model: Model, text: str, position: int, allow_control: bool) -> list[int]:
+def encode_text(
+    model: Model, text: str, position: int, allow_control: bool, limit: int | None = None
+) -> list[int]:
     """The ids of plain text that begins at `position`, after BOS if that is 0."""
     if not text:
         return []
     tokenizer = model.need_tokenizer()
-    room = model.config.context - position
+    room = (model.config.context if limit is None else limit) - position
     ids = tokenizer.encode(text, allow_control=allow_control, limit=room)
     if position or ids[: len(tokenizer.bos_ids)] == tokenizer.bos_ids:
         return ids
@@ -164,14 +173,14 @@ def check_text(characters: int) -> None:
         )
 
 
-def _items(model: Model, request: Request, position: int) -> list[Any]:
+def _items(model: Model, request: Request, position: int, limit: int) -> list[Any]:
     """The request's prompt as a list of ids or of Messages, which is yet to be checked."""
     prompt = request.prompt
     if isinstance(prompt, str):
         check_text(len(prompt))
         if request.chat and (prompt or request.images):
             return [Message("user", prompt)]
-        return encode_text(model, prompt, position, request.allow_control)
+        return encode_text(model, prompt, position, request.allow_control, limit)
     if not isinstance(prompt, Iterable):
         raise wrong("The prompt", prompt, "text, token ids or Messages")
     return list(prompt)
@@ -199,7 +208,12 @@ def _encode_plain(model: Model, request: Request, new: list[int], history: Histo
 
 
 def _encode_chat(
-    model: Model, request: Request, messages: list[Message], history: History, clock: Clock
+    model: Model,
+    request: Request,
+    messages: list[Message],
+    history: History,
+    clock: Clock,
+    limit: int,
 ) -> Prompt:
     chat = resolve_chat(model, request.chat or history.chat)
     form = _format(model, request, chat, clock)
@@ -207,7 +221,6 @@ def _encode_chat(
     _check_messages(model, request, form, messages)
     if model.config.joins_parts:
         messages = [message.joined() for message in messages]
-    limit = model.config.context
     earlier: list[Message] = []
     kept = history.ids
     if not kept:
@@ -291,7 +304,6 @@ def _parse_reply(model: Model, request: Request, chat: Chat, ids: list[int], sta
 
 
 def _checked(model: Model, prompt: Prompt, known: Images) -> Prompt:
-    check_length(len(prompt), model.config)
     prompt = _with_images(prompt, known)
     check_ids((id_ for id_ in prompt.ids if id_ not in prompt.images), model.config)
     return prompt

@@ -175,6 +175,11 @@ def check_history(history: Sequence[Message]) -> None:
         )
 
 
+def with_parts_as_lines(messages: Sequence[Message]) -> list[Message]:
+    """For a format that takes one string a message: each part of the content begins a line."""
+    return [message.joined("\n") if len(message.body) > 1 else message for message in messages]
+
+
 def refuse_added_tools(messages: Sequence[Message]) -> None:
     if any(message.tools for message in messages):
         raise UsageError("Only K3 takes tools in a message. Put them all in the request's tools.")

@@ -12,6 +12,7 @@ FunctionSchemas = Mapping[str, Schema]  # the schema of each function's argument
 
 ANY_ARGUMENTS: Schema = {"type": "object", "properties": {}, "additionalProperties": True}
 
+ANY_TEXT = "/(?s:.*)/"
 CALL_INDEX = "/0|[1-9][0-9]{0,3}/"  # an expression for the number of a tool call
 
 # With one way to space JSON, a model cannot pad it, and the text between values is forced.

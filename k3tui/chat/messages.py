@@ -68,13 +68,13 @@ class Message:
         calls = [text for call in self.tool_calls for text in call]
         return [*self.parts, self.reasoning, self.name, self.tool_call_id, *calls]
 
-    def joined(self) -> "Message":
+    def joined(self, separator: str = "") -> "Message":
         """A copy of the message in which neighbouring strings of the content are joined."""
         body: list[str | Image] = []
         for part in self.body:
             last = body[-1] if body else None
             if isinstance(part, str) and isinstance(last, str):
-                body[-1] = last + part
+                body[-1] = separator.join(filter(None, [last, part]))
             else:
                 body.append(part)
         return replace(self, content=body)

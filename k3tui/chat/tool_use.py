@@ -87,8 +87,8 @@ class ToolUse(NamedTuple):
     @property
     def must_call(self) -> bool:
         match self.choice:
-            case {"type": "allowed_tools", "allowed_tools": allowed}:
-                return bool(allowed.get("mode") == "required")
+            case {"type": "allowed_tools", "allowed_tools": dict(allowed)}:
+                return allowed.get("mode") == "required"
         return self.choice not in ("auto", "none")
 
     @property

@@ -189,9 +189,12 @@ def test_a_chat_with_tools_takes_the_template_named_tool_use(layout, result):
     assert result(folder, *HI, "--gen", 0)["prompt_ids"]
 
 
-def test_call_tags_that_are_not_tokens_are_named_as_the_cause(cli):
-    ended = cli("run", parrot("spelt-call"), *TOOLS)
-    assert ended.status == 2 and "tags are not tokens" in " ".join(ended.err.split())
+@pytest.mark.parametrize("template", ["chatml.jinja", "plain.jinja"])
+def test_call_tags_need_not_be_tokens(template, result):
+    reply = result(parrot("spelt-call", template=template), *TOOLS)
+    [call] = reply["tool_calls"]
+    assert call["function"] == {"name": "note", "arguments": '{"text": "Ferry at 9"}'}
+    assert (reply["generated_text"], reply["finish_reason"]) == ("", "tool_calls")
 
 
 def test_a_template_with_no_thinking_switch_runs_with_one_notice(cli):

@@ -91,7 +91,8 @@ def test_cache_points_follow_the_tools_and_precede_the_notices(small):
     form = with_tools(small["k3"], choice="required", response_format={"type": "json_object"})
     ids, _, cache_points = form.encode_chat(messages)
     plain = [without_generation_prompt(with_tools(small["k3"]), messages[:n]) for n in (1, 2)]
-    assert [ids[:at] for at in cache_points] == plain
+    assert [ids[:at] for at in cache_points[1:]] == plain
+    assert cache_points[0] == ids.index(small["k3"].control("<|end_of_msg|>")) + 1
 
 
 @pytest.mark.parametrize("kind", ["k3", "linear"])

@@ -150,7 +150,6 @@ def test_every_effort_but_none_is_thinking_on(format_of):
 @pytest.mark.parametrize(
     ("message", "named"),
     [
-        (Message("user", "", name="Ann"), "name"),
         (Message("user", "", "Hm"), "reasoning"),
         (Message("system", "", tools=tuple(TOOLS)), "tools in a message"),
         (Message("assistant", "", tool_calls=[("tide", "[1]", "")]), "JSON object"),

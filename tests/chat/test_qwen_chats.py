@@ -117,7 +117,6 @@ def test_preserve_thinking_keeps_earlier_reasoning_or_is_refused(tmp_path):
     ("messages", "words"),
     [
         ([Message("system", "Be brief.")], "refuses these messages: Nobody has asked"),
-        ([ASK, Message("system", "Be brief.")], "refuses these messages: A system message comes"),
         ([ASK, Message("assistant", "", tool_calls=[("tide", "[1]")]), ASK], "not a JSON object"),
     ],
 )

@@ -10,7 +10,6 @@ from k3tui import Chat, Message, Tokenizer
 from k3tui.chat.detokenizer import Detokenizer
 from k3tui.chat.formats import chat_format
 from k3tui.chat.tool_use import ToolUse
-from k3tui.errors import UsageError
 from k3tui.request.messages import parse_messages
 
 RECORDED = json.loads((DATA / "text/transformers_tool_ids.json").read_text(encoding="utf-8"))
@@ -122,11 +121,39 @@ def test_a_result_keeps_the_ids_of_the_call_as_they_were_generated(format_of):
     assert "<|turn|>tool\n18" in form.tokenizer.decode(followed)
 
 
-def test_a_template_without_tools_or_with_another_syntax_is_refused(format_of):
-    plain = "{% for m in messages %}{{ m.content }}{% endfor %}"
-    with pytest.raises(UsageError, match="no place for tools"):
-        format_of(plain)
-    with pytest.raises(UsageError, match="no place for tools"):
-        format_of(plain, tools=()).encode_chat([ASK, Message("tool", "18")])
-    with pytest.raises(UsageError, match="cannot read"):
-        format_of(TAGGED.replace('{"name": "', "<function="))
+PLAIN = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}{% endfor %}"
+UNKNOWN_SYNTAX = TAGGED.replace('{"name": "', "<function=")
+
+
+@pytest.mark.parametrize("template", [PLAIN, UNKNOWN_SYNTAX], ids=["no tools", "unknown syntax"])
+def test_tools_that_the_template_cannot_take_are_described_before_the_system_prompt(
+    template, format_of
+):
+    called = Message("assistant", "So.", tool_calls=[WEATHER, ("now", "")])
+    results = [Message("tool", "18", tool_call_id="a"), Message("tool", "<|done|>")]
+    form = format_of(template)
+    ids, _, cache_points = form.encode_chat([Message("system", "Be brief."), ASK, called, *results])
+    text = form.tokenizer.decode(ids)
+    tools, _, rest = text.partition("\n\nBe brief.")
+    assert f"<tools>{json.dumps(TOOLS, ensure_ascii=False)}</tools>" in tools
+    assert form.tokenizer.decode(ids[: cache_points[0]]).rstrip() == tools
+    assert (
+        f'So.\n<tool_call>[{{"name": "weather", "arguments": {ARGUMENTS}}}, '
+        '{"name": "now", "arguments": {}}]</tool_call>'
+    ) in rest
+    assert "user\n<tool_response>\n18\n</tool_response>\n<tool_response>\n<|done|>\n" in rest
+    assert ids.count(form.tokenizer.control("<|done|>")) == text.count("<|done|>") - 1
+
+
+def test_described_tools_that_may_not_be_called_are_left_out(format_of):
+    unchanged = format_of(PLAIN, tools=()).encode_chat([ASK])
+    assert format_of(PLAIN, choice="none").encode_chat([ASK]) == unchanged
+
+
+def test_a_tag_in_letters_opens_no_call_while_the_model_reasons(format_of):
+    form = format_of(PLAIN)
+    think, done = (form.tokenizer.control(tag) for tag in ("<think>", "</think>"))
+    spelt = form.tokenizer.encode(CALL)
+    reply, _ = parse(form, [think, *spelt, done, *spelt], stops=["city"])
+    assert (reply.reasoning, reply.answer) == (CALL, "")
+    assert [call[:2] for call in reply.calls] == [WEATHER]

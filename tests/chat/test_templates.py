@@ -225,10 +225,8 @@ def test_cache_points_are_where_other_chats_diverge():
 @pytest.mark.parametrize(
     ("options", "messages", "words"),
     [
-        ({"chat": Chat(False)}, [HI, Message("assistant", "", "Hm")], "2 has reasoning"),
-        ({"name": "headers"}, [HI, Message("assistant", "So", "Hm"), MORE], "2 has reasoning"),
-        ({}, [Message("user", "Hello", name="Ann")], "1 has a name"),
-        ({"name": "pieces"}, [HI, Message("system", "Late.")], "must come first"),
+        ({"chat": Chat(False)}, [HI, Message("assistant", "", "Hm")], "not thinking"),
+        ({}, [Message("user", "Hello", "Hm")], "1 has reasoning"),
         ({"template": "{{ messages[0].content }}"}, [HI, Message("assistant", "So")], "continued"),
         ({}, [Message("user", "a\udc80")], "not valid Unicode"),
         ({}, [], "needs a message"),

@@ -8,10 +8,9 @@ from itertools import count
 from typing import NamedTuple
 
 import pytest
-from chat_helpers import as_linear, by_character
-from harmony_models import harmony_vocabulary
-from helpers import DEMO, ling_vocabulary
-from parrot import CALL_LIST, PARROT, write_parrot
+from chat_formats import VOCABULARIES
+from chat_helpers import by_character
+from parrot import PARROT
 
 from k3tui import Chat, Message, Tokenizer
 from k3tui.chat.detokenizer import Detokenizer
@@ -20,13 +19,6 @@ from k3tui.chat.tool_use import ToolUse
 
 TOOLS = json.loads((PARROT / "tools.json").read_text())["tools"]
 ASK = Message("user", "Note it.")
-BARE_TEMPLATE = (
-    (PARROT / "chatml.jinja")
-    .read_text()
-    .replace(r"<tool_call>\n", "")
-    .replace(r"\n</tool_call>", "")
-    .replace('"arguments"', '"parameters"')
-)
 
 
 def opening(tag):
@@ -74,6 +66,9 @@ SYNTAXES = {
     ),
     "listed": Syntax([], ["<|tool_call|>", "["], JSON, ["]"], "<|im_start|>", "<|im_end|>"),
     "spelt": Syntax([], ["<tool_", "call>", "["], JSON, ["]"], "<|im_start|>", "<|im_end|>"),
+    "described": Syntax(
+        THINK, ["<tool_", "call>", "["], JSON, ["]", "</tool_call>"], "<|im_start|>", "<|im_end|>"
+    ),
     "ling": Syntax(
         ["Hm", "</think>"],
         [],
@@ -143,18 +138,11 @@ def notes(reply):
 
 @pytest.fixture(scope="module")
 def format_of(tmp_path_factory):
-    folder = tmp_path_factory.mktemp
     tokenizers = {
-        "tagged": Tokenizer(write_parrot(folder("tagged"), ["Hm"])),
-        "bare": Tokenizer(write_parrot(folder("bare"), ["Hm"])),
-        "tags": Tokenizer(write_parrot(folder("tags"), ["Hm"], template="function-tags.jinja")),
-        "listed": Tokenizer(write_parrot(folder("listed"), ["Hm"], **CALL_LIST)),
-        "ling": Tokenizer(ling_vocabulary(folder("ling"))),
-        "k3": Tokenizer(DEMO),
-        "linear": as_linear(Tokenizer(DEMO), folder("linear")),
-        "harmony": Tokenizer(harmony_vocabulary(folder("harmony"))),
+        kind: Tokenizer(write(tmp_path_factory.mktemp("vocabulary")))
+        for kind, write in VOCABULARIES.items()
+        if kind in SYNTAXES
     }
-    tokenizers["bare"].chat_template = BARE_TEMPLATE
     tokenizers["spelt"] = tokenizers["listed"]
     formats = {}
 
@@ -239,6 +227,9 @@ def test_the_end_token_finishes_a_call_and_the_token_limit_drops_it(kind, parse)
         ("listed", "<|tool_call|>"),
         ("listed", "<|tool_call|>[1, 2]"),
         ("spelt", '<tool_call>[{"name": "note", "arguments": {}}]'),
+        ("described", "<tool_call> and </tool_call>"),
+        ("described", "a < b, <tool and <tool_calls>"),
+        ("described", "<tool_call>[1, 2]</tool_call>"),
         ("k3", "<|open|>"),
         ("k3", "<|open|>word or <|close|>"),
         ("k3", '<|open|>argument key="a"<|sep|>1<|close|>argument<|sep|>'),
@@ -304,6 +295,9 @@ LING_BUS = call("ling", "Bus").removeprefix("<tool_call>")
         # Words after a call that is not closed
         ("tags", call("tags").replace("\n</tool_call>", " All done."), " All done.", ["Ferry"]),
         ("spelt", f"{FERRY}] So {BUS}", f" So {BUS}", ["Ferry"]),
+        ("described", f"{FERRY}, {BUS}]</tool_call> a <", " a <", ["Ferry", "Bus"]),
+        ("described", f"{FERRY}]</tool_call>\n<tool_call>{BUS}</tool_", "", ["Ferry", "Bus"]),
+        ("described", FERRY.replace("Ferry", "</tool_call>"), "", ["</tool_call>"]),
         ("tagged", f"<tool_call>{FERRY} Done.", " Done.", ["Ferry"]),
         ("tagged", f"<tool_call>{FERRY[:-1]} Done.", " Done.", ["Ferry"]),
         ("ling", call("ling").replace("\n</tool_call>", "Done."), "Done.", ["Ferry"]),

@@ -7,9 +7,8 @@ from contextlib import ExitStack
 import jsonschema
 import numpy as np
 import pytest
-from harmony_models import harmony_vocabulary
-from helpers import DATA, DEMO, Outcome, ling_vocabulary
-from parrot import CALL_LIST, write_parrot
+from chat_formats import VOCABULARIES
+from helpers import DATA, DEMO, Outcome
 
 from k3tui import Budget, Chat, Job, Message, Model, Sampling, Sweep, Token, generate
 from k3tui.catalog.synthetic import synthesise
@@ -272,26 +271,21 @@ TEMPLATED = {
     "hermes": f"<tool_call>\n{CALL.replace('KEY', 'arguments')}\n</tool_call>",
     "json": CALL.replace("KEY", "parameters"),
 }
-PARROTS = {"tags": {"template": "function-tags.jinja"}, "listed": CALL_LIST}
-LINEAR = (
-    "_ _ im_end im_user im_assistant im_system im_middle tool_calls_section_begin "
-    "tool_calls_section_end tool_call_begin tool_call_argument_begin tool_call_end"
-)
+_SLOW = ["harmony", "tags", "listed", "tagged in letters", "described with tokens"]
 
 
-CALLERS = ["k3", "linear", "ling", "hermes", "json"]
-SLOW_CALLERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("harmony", *PARROTS)]
+CALLERS = ["k3", "linear", "ling", "hermes", "json", "described"]
+SLOW_CALLERS = [pytest.param(name, marks=pytest.mark.slow) for name in _SLOW]
 
 
 @pytest.fixture(scope="module", params=[*CALLERS, *SLOW_CALLERS])
 def caller(request, tmp_path_factory):
     """A model for each syntax of call. Its weights are random, so only the grammar makes one."""
-    source = DEMO if request.param in ("k3", "linear") else DATA / "text/thinking"
-    folder = tmp_path_factory.mktemp(request.param)
-    for path in source.glob("t[io]k*"):
-        shutil.copyfile(path, folder / path.name)
+    folder = tmp_path_factory.mktemp("caller")
     changes = {}
     if request.param in TEMPLATED:
+        for path in (DATA / "text/thinking").glob("tok*"):
+            shutil.copyfile(path, folder / path.name)
         call = TEMPLATED[request.param]
         (folder / "chat_template.jinja").write_text(TEMPLATE.replace("CALL", call))
         description = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
@@ -300,16 +294,10 @@ def caller(request, tmp_path_factory):
             added = description["added_tokens"]
             added.append(added[-1] | {"id": len(tokenizer), "content": "</tool_call>"})
         (folder / "tokenizer.json").write_text(json.dumps(description))
-    elif request.param in PARROTS:
-        write_parrot(folder, ["Hm"], **PARROTS[request.param])
-    elif request.param == "ling":
-        ling_vocabulary(folder)
-    elif request.param == "harmony":
-        changes["eos_token_id"] = Tokenizer(harmony_vocabulary(folder)).control("<|return|>")
-    elif request.param == "linear":
-        names = enumerate(LINEAR.split(), Tokenizer(DEMO).control("[BOS]"))
-        named = {id_: {"content": f"<|{name}|>"} for id_, name in names if name != "_"}
-        (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": named}))
+    else:
+        VOCABULARIES[request.param](folder)
+    if request.param == "harmony":
+        changes["eos_token_id"] = Tokenizer(folder).control("<|return|>")
     with small_model(folder, folder / "model", **changes) as opened:
         yield opened
 

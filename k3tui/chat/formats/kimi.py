@@ -27,9 +27,11 @@ class KimiFormat(ChatFormat):
 
     def encode_chat(self, messages: Sequence[Message], *, limit: int | None = None) -> EncodedChat:
         system = leading_system(messages)
-        opening = chain(self._declared_tools(), self._preamble(), *self._messages([], system))
-        ids = self._append([], opening, limit)
-        return self._append_turn(ids, [len(ids)], system, messages[len(system) :], limit)
+        ids = self._append([], self._declared_tools(), limit)
+        after_tools = len(ids)
+        self._append(ids, chain(self._preamble(), *self._messages([], system)), limit)
+        cache_points = [after_tools, len(ids)]
+        return self._append_turn(ids, cache_points, system, messages[len(system) :], limit)
 
     def encode_follow_up(
         self,

@@ -1,5 +1,6 @@
 """Tool calls between `<tool_call>` tags, whatever the syntax inside the tags."""
 
+import re
 from collections.abc import Callable
 from typing import Protocol
 
@@ -8,6 +9,8 @@ from k3tui.chat.tools import CallLog
 from k3tui.tokenizer import Tokenizer
 
 CALL, CALL_END = "<tool_call>", "</tool_call>"
+
+_SPELT_TAG = re.compile(f"({CALL}|{CALL_END})")
 
 
 class CallBody(Protocol):
@@ -65,20 +68,10 @@ class TaggedCallParser(ReplyParser):
 
     def push(self, id_: int) -> Piece:
         marker = self.marker(id_)
-        body = self._body
         if not marker:
-            text = self._decode(id_)
-            return self._from_body(body, body.add_text(text)) if body else self.push_text(text)
-
+            return self._take_text(self._decode(id_))
         self._decoder.reset()
-        if not body:
-            return self._push_marker(id_, marker)
-        if body.takes(marker):
-            return self._from_body(body, body.add_marker(marker))
-        piece = self._end_body(closed=marker == CALL_END)
-        if marker == CALL_END and body.has_call:
-            return piece
-        return _joined(piece, self._push_marker(id_, marker))
+        return self._take_marker(marker, id_)
 
     def push_text(self, text: str) -> Piece:
         return self._hold_line_breaks(self._inner.push_text(text))
@@ -93,12 +86,28 @@ class TaggedCallParser(ReplyParser):
     def end(self) -> Piece:
         return _joined(self._end_body(closed=False), self.flush())
 
-    def _push_marker(self, id_: int, marker: str) -> Piece:
-        """Takes a control token that stands outside any body."""
+    def _take_text(self, text: str) -> Piece:
+        body = self._body
+        return self._from_body(body, body.add_text(text)) if body else self.push_text(text)
+
+    def _take_marker(self, marker: str, id_: int | None) -> Piece:
+        """Takes a control token, or with no id, a tag that is spelt out."""
+        body = self._body
+        if not body:
+            return self._push_marker(marker, id_)
+        if body.takes(marker):
+            return self._from_body(body, body.add_marker(marker))
+        piece = self._end_body(closed=marker == CALL_END)
+        if marker == CALL_END and body.has_call:
+            return piece
+        return _joined(piece, self._push_marker(marker, id_))
+
+    def _push_marker(self, marker: str, id_: int | None) -> Piece:
+        """Takes a marker that stands outside any body."""
         if marker == self.opening_tag:
             self._begin_body(marker)
             return MARKUP
-        piece = self._inner.push(id_)
+        piece = self._inner.push_text(marker) if id_ is None else self._inner.push(id_)
         if piece.text or self.calls.finished:
             return self._hold_line_breaks(piece)
         line_breaks = self._held  # a stop string may join them to this token
@@ -135,6 +144,45 @@ class TaggedCallParser(ReplyParser):
         visible = text.rstrip("\n")
         self._held = text[len(visible) :]
         return Piece(visible, "answer") if visible else MARKUP
+
+
+class SpeltTagParser(TaggedCallParser):
+    """Also takes tags that are ordinary text, but not in reasoning, which may only be planning."""
+
+    _partial_tag = ""  # the end of the text so far, while it may be the start of a tag
+
+    def push(self, id_: int) -> Piece:
+        released = self._release() if self.marker(id_) else MARKUP
+        return _joined(released, super().push(id_))
+
+    def flush(self) -> Piece:
+        released = MARKUP if self._body else self._release()
+        return _joined(released, super().flush())
+
+    def end(self) -> Piece:
+        if self.calls.current and CALL_END.startswith(self._partial_tag):
+            self._partial_tag = ""
+        return _joined(self._release(), super().end())
+
+    def _take_text(self, text: str) -> Piece:
+        if self.channel == "reasoning":
+            return super()._take_text(text)
+        text = self._partial_tag + text
+        before, bracket, after = text.rpartition("<")
+        last = bracket + after
+        is_partial = any(tag.startswith(last) and tag != last for tag in (CALL, CALL_END))
+        self._partial_tag = last if is_partial else ""
+        piece = MARKUP
+        for part in filter(None, _SPELT_TAG.split(before if is_partial else text)):
+            is_tag = part in (CALL, CALL_END)
+            taken = self._take_marker(part, None) if is_tag else super()._take_text(part)
+            piece = _joined(piece, taken)
+        return piece
+
+    def _release(self) -> Piece:
+        text = self._partial_tag
+        self._partial_tag = ""
+        return super()._take_text(text) if text else MARKUP
 
 
 def _joined(first: Piece, second: Piece) -> Piece:

@@ -9,6 +9,7 @@ from k3tui.chat.base import (
     check_history,
     refuse_added_tools,
     split_assistant_prefix,
+    with_parts_as_lines,
 )
 from k3tui.chat.formats.harmony.grammar import (
     call_message,
@@ -110,7 +111,7 @@ class HarmonyFormat(ChatFormat):
         refuse_added_tools(messages)
         if any(message.reasoning and message.role != "assistant" for message in messages):
             raise UsageError("Only the assistant's messages have reasoning. Take it out.")
-        complete, prefix = split_assistant_prefix(messages)
+        complete, prefix = split_assistant_prefix(with_parts_as_lines(messages))
         system = None
         if complete and complete[0].speaker == "system":
             system, *complete = complete

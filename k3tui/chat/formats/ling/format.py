@@ -12,6 +12,7 @@ from k3tui.chat.base import (
     check_history,
     refuse_added_tools,
     split_assistant_prefix,
+    with_parts_as_lines,
 )
 from k3tui.chat.formats.ling.calls import (
     KEY,
@@ -140,7 +141,7 @@ class LingFormat(ChatFormat):
         limit: int | None,
     ) -> EncodedChat:
         """Appends `messages` and the opening of a reply to `ids`."""
-        complete, prefix = split_assistant_prefix(messages)
+        complete, prefix = split_assistant_prefix(with_parts_as_lines(messages))
         for are_results, run in groupby(complete, lambda message: message.role == "tool"):
             if are_results:
                 self._append(ids, self._tool_results(run), limit)
@@ -160,7 +161,7 @@ class LingFormat(ChatFormat):
         text = ""
         if message:
             _check_fields(message)
-            text = message.text
+            text = message.joined("\n").text
         added = Segments()
         if self.tool_use.tools:
             listed = "".join(f"{json_text(tool)}\n" for tool in self.tool_use.tools)
@@ -248,9 +249,7 @@ def _split_system(messages: Sequence[Message]) -> tuple[Message | None, Sequence
 
 
 def _check_fields(message: Message) -> None:
-    """Refuses the fields of a message that Ling's format has no place for."""
+    """Refuses the fields that Ling's format has no place for. A name is only left out."""
     refuse_added_tools([message])
-    if message.name and message.role != "tool":
-        raise UsageError("Ling's chat format has no place for a message's name. Take it out.")
     if message.reasoning and message.role != "assistant":
         raise UsageError(f"Ling takes no reasoning from the role {message.role!r}. Take it out.")

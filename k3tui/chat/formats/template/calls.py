@@ -8,10 +8,17 @@ from dataclasses import replace
 from functools import partial
 
 from k3tui.chat.formats.json_calls import JsonCallBody
-from k3tui.chat.formats.tagged_calls import CALL, CALL_END, TaggedCallParser, one_call_a_line
+from k3tui.chat.formats.tagged_calls import (
+    CALL,
+    CALL_END,
+    CallBody,
+    SpeltTagParser,
+    TaggedCallParser,
+    one_call_a_line,
+)
 from k3tui.chat.formats.template.function_grammar import function_element
 from k3tui.chat.formats.template.function_tags import FunctionTagBody
-from k3tui.chat.grammar import FunctionSchemas, Grammar, either, literal
+from k3tui.chat.grammar import ANY_TEXT, FunctionSchemas, Grammar, either, literal
 from k3tui.chat.messages import Message
 from k3tui.chat.parser import Channel, Piece, ReplyParser
 from k3tui.chat.tool_use import Json, ToolUse, check_json
@@ -31,6 +38,16 @@ def call_arguments(call: ToolCall) -> Json | str:
     except (ValueError, RecursionError, UsageError):
         return call.arguments
     return value if isinstance(value, dict) else call.arguments
+
+
+def call_list(calls: Sequence[ToolCall], name_first: bool = True) -> str:
+    """The JSON list of these calls, with their arguments as they were written."""
+    objects = []
+    for call in calls:
+        name = f'"name": {json_text(call.name)}'
+        arguments = f'"arguments": {call.arguments.strip() or "{}"}'
+        objects.append(f"{{{name}, {arguments}}}" if name_first else f"{{{arguments}, {name}}}")
+    return f"[{', '.join(objects)}]"
 
 
 class CallSyntax(ABC):
@@ -62,32 +79,90 @@ class CallSyntax(ABC):
         return message
 
 
-class TaggedJsonSyntax(CallSyntax):
-    """`{"name": ..., "arguments": ...}` between `<tool_call>` tags, as in Hermes and Qwen3."""
+class TaggedSyntax(CallSyntax):
+    """Calls between `<tool_call>` tags. Those are tokens, unless they may be `spelt` out too."""
+
+    def __init__(self, spelt: bool) -> None:
+        self._spelt = spelt
+
+    @abstractmethod
+    def _new_body(self, calls: CallLog, tool_use: ToolUse) -> CallBody:
+        """A parser of what follows an opening tag."""
+
+    @abstractmethod
+    def _body_grammar(self, grammar: Grammar, functions: FunctionSchemas) -> str:
+        """An expression for all that stands between one pair of tags."""
 
     def parser(
         self, tokenizer: Tokenizer, inner: ReplyParser, tool_use: ToolUse, prompt: Sequence[int]
     ) -> ReplyParser:
         calls = CallLog(prompt, single=not tool_use.parallel)
-        return TaggedCallParser(tokenizer, inner, calls, JsonCallBody)
+        kind = SpeltTagParser if self._spelt else TaggedCallParser
+        return kind(tokenizer, inner, calls, partial(self._new_body, tool_use=tool_use))
 
     def grammar(self, grammar: Grammar, functions: FunctionSchemas, parallel: bool) -> str:
-        return _tagged_calls(grammar, _call_object(grammar, functions, "arguments"), parallel)
+        call = grammar.rule(self._in_tags(grammar, self._body_grammar(grammar, functions)))
+        return one_call_a_line(call, parallel)
+
+    def opens_call(self, tokenizer: Tokenizer, inner: ReplyParser, reply: Sequence[int]) -> bool:
+        """A tag that is spelt out may begin in any token of the answer that has its bracket."""
+        if super().opens_call(tokenizer, inner, reply):
+            return True
+        last = reply[-1]
+        if not self._spelt or tokenizer.is_control(last) or b"<" not in tokenizer.token_bytes(last):
+            return False
+        for id_ in reply:
+            inner.push(id_)
+        return inner.channel == "answer"
+
+    def opened_grammar(self, grammar: Grammar, functions: FunctionSchemas) -> str:
+        """Where tags are spelt out, the rest of the reply is text with any calls in it."""
+        if not self._spelt:
+            return super().opened_grammar(grammar, functions)
+        up_to_tag = f"{ANY_TEXT} {literal(CALL)}"
+        text = grammar.terminal(f"/(?s:.+)/ & ~({up_to_tag} {ANY_TEXT})")
+        openings = [grammar.terminal(f"({up_to_tag}) & ~({up_to_tag} /(?s:.+)/)")]
+        if grammar.marker(CALL) != literal(CALL):
+            openings.append(f"{text}? {grammar.marker(CALL)}")
+        body = self._body_grammar(grammar, functions)
+        return f"({either(openings)} {body} {self._tag(grammar, CALL_END)})* {text}?"
+
+    def _in_tags(self, grammar: Grammar, body: str) -> str:
+        return f"{self._tag(grammar, CALL)} {body} {self._tag(grammar, CALL_END)}"
+
+    def _tag(self, grammar: Grammar, tag: str) -> str:
+        return either([grammar.marker(tag), literal(tag)]) if self._spelt else grammar.marker(tag)
 
 
-class FunctionTagSyntax(CallSyntax):
-    """A tag for the function and for each parameter, in `<tool_call>` tags, as in Qwen3.5."""
+class TaggedJsonSyntax(TaggedSyntax):
+    """`{"name": ..., "arguments": ...}` between the tags, as in Hermes and Qwen3."""
 
-    def parser(
-        self, tokenizer: Tokenizer, inner: ReplyParser, tool_use: ToolUse, prompt: Sequence[int]
-    ) -> ReplyParser:
-        calls = CallLog(prompt, single=not tool_use.parallel)
-        new_body = partial(FunctionTagBody, tools=tool_use.tools)
-        return TaggedCallParser(tokenizer, inner, calls, new_body)
+    def _new_body(self, calls: CallLog, tool_use: ToolUse) -> CallBody:
+        return JsonCallBody(calls)
+
+    def _body_grammar(self, grammar: Grammar, functions: FunctionSchemas) -> str:
+        return rf'"\n" {_call_object(grammar, functions, "arguments")} "\n"'
+
+
+class TaggedListSyntax(TaggedJsonSyntax):
+    """A list of such objects between one pair of tags, as in SmolLM2-1.7B."""
 
     def grammar(self, grammar: Grammar, functions: FunctionSchemas, parallel: bool) -> str:
+        return self._in_tags(grammar, _list_grammar(grammar, functions, parallel))
+
+    def _body_grammar(self, grammar: Grammar, functions: FunctionSchemas) -> str:
+        return _list_grammar(grammar, functions, parallel=True)
+
+
+class FunctionTagSyntax(TaggedSyntax):
+    """A tag for the function and for each parameter, between the tags, as in Qwen3.5."""
+
+    def _new_body(self, calls: CallLog, tool_use: ToolUse) -> CallBody:
+        return FunctionTagBody(calls, tool_use.tools)
+
+    def _body_grammar(self, grammar: Grammar, functions: FunctionSchemas) -> str:
         body = either(function_element(grammar, *function) for function in functions.items())
-        return _tagged_calls(grammar, body, parallel)
+        return rf'"\n" {body} "\n"'
 
     def for_template(self, message: Message, generated: str = "") -> Message:
         for call in message.tool_calls:
@@ -114,9 +189,8 @@ class JsonListSyntax(CallSyntax):
         return _CallListParser(tokenizer, inner, calls, new_body)
 
     def grammar(self, grammar: Grammar, functions: FunctionSchemas, parallel: bool) -> str:
-        call = grammar.rule(_call_object(grammar, functions, "arguments"))
-        others = f'(", " {call})*' if parallel else ""
-        return f'({grammar.marker(CALL_LIST)} | {_spelt_tag(grammar)}) "[" {call} {others} "]"'
+        opening = either([grammar.marker(CALL_LIST), _spelt_tag(grammar)])
+        return f"{opening} {_list_grammar(grammar, functions, parallel)}"
 
     def opens_call(self, tokenizer: Tokenizer, inner: ReplyParser, reply: Sequence[int]) -> bool:
         may_spell_tag = len(reply) == 1 and _may_spell_tag(tokenizer, reply[0])
@@ -132,15 +206,8 @@ class JsonListSyntax(CallSyntax):
 
         If an earlier turn has the `<|tool_call|>` token, the model leaves its next call unmarked.
         """
-        members = [
-            (f'"arguments": {call.arguments.strip() or "{}"}', f'"name": {json_text(call.name)}')
-            for call in message.tool_calls
-        ]
-        lists = [
-            ", ".join(f"{{{name}, {arguments}}}" for arguments, name in members),
-            ", ".join(f"{{{arguments}, {name}}}" for arguments, name in members),
-        ]
-        spellings = [f"{tag}[{calls}]" for tag in _SPELT_TAGS for calls in lists]
+        lists = [call_list(message.tool_calls, name_first) for name_first in (True, False)]
+        spellings = [tag + calls for tag in _SPELT_TAGS for calls in lists]
         spelling = next((each for each in spellings if each in generated), spellings[0])
         return replace(message, content=message.text + spelling, tool_calls=())
 
@@ -175,13 +242,14 @@ class BareJsonSyntax(CallSyntax):
         return either([*calls, _text_without_start(grammar, either(heads.values()))])
 
 
-def _tagged_calls(grammar: Grammar, body: str, parallel: bool) -> str:
-    call = grammar.rule(rf'{grammar.marker(CALL)} "\n" {body} "\n" {grammar.marker(CALL_END)}')
-    return one_call_a_line(call, parallel)
+def _list_grammar(grammar: Grammar, functions: FunctionSchemas, parallel: bool) -> str:
+    call = grammar.rule(_call_object(grammar, functions, "arguments"))
+    others = f'(", " {call})*' if parallel else ""
+    return f'"[" {call} {others} "]"'
 
 
 def _text_without_start(grammar: Grammar, start: str) -> str:
-    return grammar.terminal(f"/(?s:.+)/ & ~({start} /(?s:.*)/)")
+    return grammar.terminal(f"/(?s:.+)/ & ~({start} {ANY_TEXT})")
 
 
 def _spelt_tag(grammar: Grammar) -> str:

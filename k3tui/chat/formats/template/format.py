@@ -7,20 +7,23 @@ from k3tui.chat.base import (
     ChatFormat,
     EncodedChat,
     Segments,
+    check_assistant_prefix,
     check_history,
     leading_system,
     refuse_added_tools,
     split_assistant_prefix,
+    with_parts_as_lines,
 )
 from k3tui.chat.clock import Clock
-from k3tui.chat.formats.tagged_calls import CALL, CALL_END
-from k3tui.chat.formats.template.calls import CallSyntax
-from k3tui.chat.formats.template.template import ChatTemplate
+from k3tui.chat.formats.template.calls import CallSyntax, TaggedListSyntax
+from k3tui.chat.formats.template.described_tools import describe_tools
+from k3tui.chat.formats.template.template import PROBE_MESSAGE, ChatTemplate
+from k3tui.chat.formats.template.turns import fit_turns
 from k3tui.chat.formats.think import THINK, THINK_END, ThinkParser
 from k3tui.chat.grammar import FunctionSchemas, Grammar
 from k3tui.chat.messages import EFFORTS, Chat, Message, nearest_effort
 from k3tui.chat.parser import ReplyParser
-from k3tui.chat.tool_use import ToolUse
+from k3tui.chat.tool_use import Json, ToolUse
 from k3tui.chat.tools import compact
 from k3tui.errors import UsageError
 from k3tui.sequences import common_length
@@ -28,6 +31,8 @@ from k3tui.tokenizer import Tokenizer
 
 # A template makes several copies of its text, so the tokens of more than this are counted first.
 _MAX_UNCOUNTED_CHARACTERS = 100_000
+
+_DESCRIBED_SYNTAX = TaggedListSyntax(spelt=True)  # for a template with none that is known
 
 _NO_THINKING_SWITCH = (
     "This model's chat template has no switch for thinking, so the prompt is the same as with "
@@ -69,8 +74,14 @@ class TemplateFormat(ChatFormat):
         if self._preserve_thinking is not None:
             variables["preserve_thinking"] = self._preserve_thinking
         self._template = self._new_template(**variables)
-        if self.tool_use.tools:
-            self._need_call_syntax()
+        self._described: Sequence[Json] = ()  # the tools that the system message is to describe
+        if self.tool_use.tools and not self._template.call_syntax:
+            self._template = ChatTemplate(
+                self.tokenizer, self._clock, self.allow_control, (), **variables
+            )
+            self._syntax = _DESCRIBED_SYNTAX
+            # No word in the prompt would keep a model from calling a tool that it was told of.
+            self._described = self.tool_use.tools if self.tool_use.may_call else ()
         if self._preserve_thinking is not None and self._can_think:
             self._check_preserve_thinking()
 
@@ -109,7 +120,7 @@ class TemplateFormat(ChatFormat):
         parser = self._think_parser(prompt)
         if not self.tool_use.may_call:
             return parser
-        return self._need_call_syntax().parser(self.tokenizer, parser, self.tool_use, prompt)
+        return self._syntax.parser(self.tokenizer, parser, self.tool_use, prompt)
 
     def _think_parser(self, prompt: Sequence[int]) -> ThinkParser:
         controls = filter(self.tokenizer.is_control, reversed(prompt or self._generation_prompt))
@@ -132,57 +143,42 @@ class TemplateFormat(ChatFormat):
         return self._ids_after(before, list(self.tokenizer.split(text)))
 
     def call_grammar(self, grammar: Grammar, functions: FunctionSchemas, parallel: bool) -> str:
-        return self._need_call_syntax().grammar(grammar, functions, parallel)
+        return self._syntax.grammar(grammar, functions, parallel)
 
     def opens_call(self, reply: Sequence[int]) -> bool:
         inner = self._think_parser(())
-        return self._need_call_syntax().opens_call(self.tokenizer, inner, reply)
+        return self._syntax.opens_call(self.tokenizer, inner, reply)
 
     def opened_call_grammar(self, grammar: Grammar, functions: FunctionSchemas) -> str:
-        return self._need_call_syntax().opened_grammar(grammar, functions)
+        return self._syntax.opened_grammar(grammar, functions)
 
-    def _need_call_syntax(self) -> CallSyntax:
-        """The template's syntax of tool calls. It is a UsageError if it has none that is known."""
-        if not self._template.renders_tools:
-            raise UsageError(
-                "This model's chat template has no place for tools. Take out tools, tool_calls "
-                "and `tool` messages, or use a model that was tuned to call tools."
-            )
-        if not self._template.call_syntax and self._template.tagged_syntax:
-            raise UsageError(
-                f"This model's chat template writes tool calls between {CALL} and {CALL_END}, but "
-                "those tags are not tokens in its vocabulary, so k3tui cannot tell a call from "
-                "text. Take out tools, or use another model."
-            )
-        if not self._template.call_syntax:
-            raise UsageError(
-                "This model's chat template writes tool calls in a way that k3tui cannot read: it "
-                "knows those of Qwen3, Qwen3-Coder, Granite 3 and Llama 3. Take out tools, or use "
-                "another model."
-            )
-        return self._template.call_syntax
+    @cached_property
+    def _syntax(self) -> CallSyntax:
+        return self._template.call_syntax or _DESCRIBED_SYNTAX
 
     # ---- Encoding ----
 
     def encode_chat(self, messages: Sequence[Message], *, limit: int | None = None) -> EncodedChat:
-        complete, prefix = split_assistant_prefix(messages)
+        complete, prefix = split_assistant_prefix(with_parts_as_lines(messages))
         if not complete:
             raise UsageError("This model's chat template needs a message to reply to. Give one.")
-        self._check_fields(messages, prefix)
+        self._check_fields(complete, prefix)
         self._check_length(messages, limit)
         complete = self._for_template(complete)
-        prompt = self._ids(self._template.segments(complete), limit)
+        prompt = self._ids(self._segments(complete), limit)
         ids = prompt
         if prefix and (prefix.text or prefix.reasoning):
-            ids = self._ids(self._template.segments(complete, prefix), limit)
+            ids = self._ids(self._segments(complete, prefix), limit)
         reply_start = common_length(ids, prompt)
 
-        other_chat = self._ids(self._template.probe_segments(leading_system(complete)))
-        after_system = common_length(ids, other_chat)
-        after_messages = len(prompt) - len(self._generation_prompt)
-        after_question = common_length(ids, self._before_dropped_reasoning(complete))
-        points = {min(each, reply_start) for each in (after_system, after_question, after_messages)}
-        return EncodedChat(ids, reply_start, sorted(point for point in points if point > 0))
+        beginnings = [
+            self._up_to_system_prompt(),
+            self._ids(self._segments([*leading_system(complete), PROBE_MESSAGE])),
+            self._before_dropped_reasoning(complete),
+            prompt[: len(prompt) - len(self._generation_prompt)],
+        ]
+        points = {min(common_length(ids, each), reply_start) for each in beginnings}
+        return EncodedChat(ids, reply_start, sorted(points - {0}))
 
     def encode_follow_up(
         self,
@@ -203,17 +199,34 @@ class TemplateFormat(ChatFormat):
         cache_points = [point + shift for point in new.cache_points if point >= replaced]
         return EncodedChat(kept, new.reply_start + shift, cache_points)
 
+    def _segments(self, messages: Sequence[Message], prefix: Message | None = None) -> Segments:
+        """Renders the messages, once they are in a form that the template takes."""
+        has_tools = self._described or any(message.uses_tools for message in messages)
+        if has_tools and self._syntax is _DESCRIBED_SYNTAX:
+            messages = describe_tools(messages, self._described)
+        return self._template.segments(fit_turns(messages, self._template.takes_roles), prefix)
+
+    def _up_to_system_prompt(self) -> list[int]:
+        """The ids that any chat with these tools begins with, if the tools are among them."""
+        if not self.tool_use.tools:
+            return []
+        first, second = (
+            self._ids(self._segments([Message("system", text), PROBE_MESSAGE])) for text in "AB"
+        )
+        ids = first[: common_length(first, second)]
+        return ids if self.tool_use.names[-1] in self.tokenizer.decode(ids) else []
+
     def _before_dropped_reasoning(self, messages: Sequence[Message]) -> list[int]:
         """The ids to the user's last message, if the next will drop the reasoning since then."""
         count = max((n for n, each in enumerate(messages, 1) if each.role == "user"), default=0)
         if count in (0, len(messages)) or not self._can_think or self._template.keeps_reasoning:
             return []
-        ids = self._ids(self._template.segments(messages[:count]))
+        ids = self._ids(self._segments(messages[:count]))
         return ids[: len(ids) - len(self._generation_prompt)]
 
     def _for_template(self, messages: Sequence[Message], generated: str = "") -> list[Message]:
         return [
-            self._need_call_syntax().for_template(each, generated) if each.tool_calls else each
+            self._syntax.for_template(each, generated) if each.tool_calls else each
             for each in messages
         ]
 
@@ -226,27 +239,16 @@ class TemplateFormat(ChatFormat):
         ids_without = self.tokenizer.encode(without_prompt, allow_control=True)
         return ids[common_length(ids, ids_without) :]
 
-    def _check_fields(self, messages: Sequence[Message], prefix: Message | None) -> None:
-        """Refuses any field of a message that the template would leave out."""
-        refuse_added_tools(messages)
-        if any(message.uses_tools for message in messages):
-            self._need_call_syntax()
-        for number, message in enumerate(messages, 1):
-            is_prefix = prefix is not None and number == len(messages)
-            if is_prefix:
-                may_reason = self.thinking
-            else:
-                may_reason = self._can_think or "reasoning_content" in self._template.source
-            if message.name and message.role != "tool" and not self._template.renders_names:
-                field = "a name"
-            elif message.reasoning and not (may_reason and message.role == "assistant"):
-                field = "reasoning"
-            else:
-                continue
-            raise UsageError(
-                f"Message {number} has {field}, for which this model's chat template has no "
-                "place there. Take it out."
-            )
+    def _check_fields(self, complete: Sequence[Message], prefix: Message | None) -> None:
+        """Refuses reasoning that no template could place. It decides on names and earlier turns."""
+        refuse_added_tools(complete)
+        for number, message in enumerate(complete, 1):
+            if message.reasoning and message.role != "assistant":
+                raise UsageError(
+                    f"Message {number} has reasoning, which only the assistant's can. Take it out."
+                )
+        if prefix:
+            check_assistant_prefix(prefix, self.thinking)
 
     def _check_length(self, messages: Sequence[Message], limit: int | None) -> None:
         """Refuses long text that is over the limit, before the template has made copies of it."""

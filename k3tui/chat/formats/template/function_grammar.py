@@ -17,11 +17,10 @@ from k3tui.chat.formats.template.function_tags import (
     VALUE_ENDINGS,
 )
 from k3tui.chat.formats.typed_arguments import ValueTypes
-from k3tui.chat.grammar import Grammar, either, literal
+from k3tui.chat.grammar import ANY_TEXT, Grammar, either, literal
 from k3tui.chat.schemas import DEFINITIONS, Schema
 from k3tui.errors import UsageError
 
-_ANY_TEXT = "/(?s:.*)/"
 _CONSTANTS = {"boolean": "/true|false|True|False/", "null": "/null|None/"}
 
 # llguidance has formats only for quoted strings. These are the usual forms of the common ones.
@@ -66,7 +65,7 @@ def _checked_name(name: str) -> str:
 def _parameter(grammar: Grammar, key: str, values: TypedValues) -> str:
     closing = literal(f"\n{PARAMETER_END}")
     # A string is one lexeme with its closing tag, or else it would run on through that tag.
-    excluded = f"{_ANY_TEXT} {either(map(literal, VALUE_ENDINGS))} {_ANY_TEXT}"
+    excluded = f"{ANY_TEXT} {either(map(literal, VALUE_ENDINGS))} {ANY_TEXT}"
     if any(type_ in ("array", "object") for type_, _ in values):
         excluded += r" | /\s*[\[{](?s:.*)/"  # it would be read as one of those, and not checked
     choices = []
@@ -83,7 +82,7 @@ def _own_values(grammar: Grammar, root: Schema, rules: Schema) -> TypedValues:
     """Python's constants, and values that other formats cannot hold to their rules."""
     type_ = rules.get("type")
     if not rules:
-        return [("string", _ANY_TEXT)]
+        return [("string", ANY_TEXT)]
     if rules.keys() == {"type"} and type_ in tuple(_CONSTANTS):
         return [(rules["type"], _CONSTANTS[rules["type"]])]
     if type_ == "string" and rules.keys() & {"pattern", "format"}:

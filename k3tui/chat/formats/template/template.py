@@ -29,8 +29,8 @@ from k3tui.sequences import common_length
 from k3tui.tokenizer import Tokenizer, check_unicode
 
 # Sentinels that a template passes on as they are, by which to find out what it does with a field.
-_QUESTION, _REASONING, _ANSWER, _NAME, _TOOL, _END = (f"\u2042{n}\u2042" for n in range(6))
-_PROBE_MESSAGE = Message("user", _QUESTION)
+_QUESTION, _REASONING, _ANSWER, _TOOL, _END = (f"\u2042{n}\u2042" for n in range(5))
+PROBE_MESSAGE = Message("user", _QUESTION)
 _PROBE_CHAT = [{"role": "user", "content": _QUESTION}]
 _PROBE_TOOL = {
     "type": "function",
@@ -63,7 +63,7 @@ class ChatTemplate:
         self._allow_control = allow_control
         self._tools = tools
         self.source = tokenizer.chat_template
-        if tools and tokenizer.tool_template:
+        if tokenizer.tool_template and (tools or not self.source):
             self.source = tokenizer.tool_template
         self._probe_tools = [_PROBE_TOOL] if tools else []  # a template for tools may need some
         self._variables = {
@@ -72,6 +72,7 @@ class ChatTemplate:
             **tokenizer.named_tokens,
             **variables,
         }
+        self._roles_taken: dict[tuple[str, ...], bool] = {}
         edges = sorted({ord(token[end]) for token in tokenizer.controls for end in (0, -1)})
         self._mask = {edge: _EMPTY_MASK + n for n, edge in enumerate(edges, 1)}
         self._unmask = {_EMPTY_MASK: None} | {mask: edge for edge, mask in self._mask.items()}
@@ -102,14 +103,10 @@ class ChatTemplate:
         """The text of a chat that has one message from the user."""
         return self._render(_PROBE_CHAT, add_generation_prompt, self._probe_tools)
 
-    def probe_segments(self, system: Sequence[Message]) -> Segments:
-        """A chat that has these system messages, and nothing else in common with a real one."""
-        return self.segments([*system, _PROBE_MESSAGE])
-
     def turn_end_ids(self) -> list[int]:
         """The control tokens that close an assistant's message, the special ones first."""
         at_end = self._controls_after_answer([])
-        before_question = self._controls_after_answer([_PROBE_MESSAGE])
+        before_question = self._controls_after_answer([PROBE_MESSAGE])
         ids = at_end[: common_length(at_end, before_question)]
         if not ids:  # the next message's marker closes it, or the last has a token of its own
             ids = before_question[:1] + at_end[:1]
@@ -117,7 +114,7 @@ class ChatTemplate:
 
     def _controls_after_answer(self, later: Sequence[Message]) -> list[int]:
         """The control tokens between a reply's text and that of any `later` message."""
-        messages = [_PROBE_MESSAGE, Message("assistant", _ANSWER), *later]
+        messages = [PROBE_MESSAGE, Message("assistant", _ANSWER), *later]
         try:
             text = self._render([_fields(message, {}) for message in messages], False, ())
         except (ModelError, UsageError):
@@ -151,26 +148,34 @@ class ChatTemplate:
     @cached_property
     def keeps_reasoning(self) -> bool:
         """Whether it renders the reasoning of a reply that the user has answered."""
-        messages = [_PROBE_MESSAGE, Message("assistant", _ANSWER, _REASONING), _PROBE_MESSAGE]
+        messages = [PROBE_MESSAGE, Message("assistant", _ANSWER, _REASONING), PROBE_MESSAGE]
         chat = [_fields(message, {}) for message in messages]
         return _REASONING in self._render(chat, True, self._probe_tools)
 
-    @cached_property
-    def renders_names(self) -> bool:
-        message = {"role": "user", "content": _QUESTION, "name": _NAME}
-        return _NAME in self._render([message], True, self._probe_tools)
-
-    @cached_property
-    def renders_tools(self) -> bool:
-        return _TOOL in self._render(_PROBE_CHAT, True, [_PROBE_TOOL])
+    def takes_roles(self, *roles: str) -> bool:
+        """Whether it renders every message of a chat that has these roles in this order."""
+        if roles not in self._roles_taken:
+            chat = [{"role": role, "content": f"{_QUESTION}{n}"} for n, role in enumerate(roles)]
+            text = ""
+            with suppress(ModelError, UsageError):
+                text = self._render(chat, True, self._probe_tools)
+            self._roles_taken[roles] = all(message["content"] in text for message in chat)
+        return self._roles_taken[roles]
 
     @cached_property
     def call_syntax(self) -> CallSyntax | None:
-        """How the template writes a tool call, or None if there is no parser for that syntax."""
+        """How it writes a tool call. None if it has no place for tools, or no parser knows that."""
+        if _TOOL not in self._render(_PROBE_CHAT, True, [_PROBE_TOOL]):
+            return None
         controls = self._tokenizer.controls
-        if self.tagged_syntax and CALL in controls and CALL_END in controls:
-            return self.tagged_syntax
         before_call, with_call = self._probe_call
+        bodies = {
+            f'{{"name":"{_TOOL}","arguments":{_PROBE_CALL.arguments}}}': TaggedJsonSyntax,
+            f"<function={_TOOL}><parameter={_ANSWER}>1</parameter></function>": FunctionTagSyntax,
+        }
+        for body, syntax in bodies.items():
+            if CALL + body + CALL_END in with_call:
+                return syntax(spelt=CALL not in controls or CALL_END not in controls)
         bare = f'{{"name":"{_TOOL}","parameters":{_PROBE_CALL.arguments}}}'
         if with_call.startswith(before_call + bare):
             return BareJsonSyntax()
@@ -178,22 +183,10 @@ class ChatTemplate:
             return JsonListSyntax()
         return None
 
-    @property
-    def tagged_syntax(self) -> CallSyntax | None:
-        """How it writes a call between `<tool_call>` tags, be they tokens or ordinary text."""
-        bodies = {
-            f'{{"name":"{_TOOL}","arguments":{_PROBE_CALL.arguments}}}': TaggedJsonSyntax(),
-            f"<function={_TOOL}><parameter={_ANSWER}>1</parameter></function>": FunctionTagSyntax(),
-        }
-        for body, syntax in bodies.items():
-            if CALL + body + CALL_END in self._probe_call[1]:
-                return syntax
-        return None
-
     @cached_property
     def _probe_call(self) -> tuple[str, str]:
         """The text of a chat before and after a reply that calls a tool, without white space."""
-        question = _fields(_PROBE_MESSAGE, {})
+        question = _fields(PROBE_MESSAGE, {})
         reply = _fields(Message("assistant", "", tool_calls=(_PROBE_CALL,)), {})
         try:
             before_call = self._render([question], True, [_PROBE_TOOL])
@@ -216,7 +209,7 @@ class ChatTemplate:
     def _probe_reply(self) -> str:
         """The text of a chat that ends with a reply that has reasoning."""
         reply = {"role": "assistant", "content": _ANSWER, **_reasoning_fields(_REASONING)}
-        return self._render([_fields(_PROBE_MESSAGE, {}), reply], False, self._probe_tools)
+        return self._render([_fields(PROBE_MESSAGE, {}), reply], False, self._probe_tools)
 
     # ---- Rendering ----
 

@@ -163,7 +163,7 @@ class MainScreen(Screen[None]):
         with suppress(K3Error):
             self.prompt.sent_prompts = self.controller.store.history()
         self.prompt.slash_completer = self._complete_command
-        self.set_class(not self.controller.settings.panel, "-no-panel")
+        self.app.set_class(not self.controller.settings.panel, "-no-panel")
         self._restore_draft()
         self.load(self._first_model)
         self.set_interval(_TICK_SECONDS, self.tick)
@@ -299,7 +299,7 @@ class MainScreen(Screen[None]):
 
     def action_panel(self) -> None:
         self.controller.change(panel=not self.controller.settings.panel)
-        self.set_class(not self.controller.settings.panel, "-no-panel")
+        self.app.set_class(not self.controller.settings.panel, "-no-panel")
 
     # ---- Slash commands. In continuation a slash is text ----
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from k3tui.catalog.releases import release_name, repository_of
 from k3tui.catalog.sums import DownloadRecord
 from k3tui.checkpoint.config import Config, is_draft_model, read_config
+from k3tui.checkpoint.links import listed_links, locate
 from k3tui.checkpoint.shards import list_shards
 from k3tui.errors import K3Error, ModelError
 from k3tui.files import data_dir, read_model_json
@@ -104,9 +105,14 @@ def known_models() -> dict[Path, str]:
             with suppress(K3Error):
                 folder = _newest_snapshot(home)
                 read_config(folder / "config.json")
-                if any(folder.glob("*.safetensors")) and not holds_draft_model(folder):
+                if weight_files(folder) and not holds_draft_model(folder):
                     found[folder] = repository_in(home)
     return found
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files in a folder, with those that it links to. Some may be missing."""
+    return [*sorted(folder.glob("*.safetensors")), *listed_links(folder).values()]
 
 
 def holds_draft_model(folder: Path) -> bool:
@@ -137,5 +143,5 @@ def origin_of(folder: Path) -> Origin | None:
 def has_shards(folder: Path, config: Config) -> bool:
     """Whether a folder has every file of weights that the config's layers need."""
     with suppress(K3Error):
-        return all((folder / name).exists() for name in list_shards(folder, config))
+        return all(locate(folder, name).exists() for name in list_shards(folder, config))
     return False

@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from k3tui.catalog.find import DEMO
+from k3tui.catalog.find import DEMO, weight_files
 from k3tui.checkpoint.file_sums import Stamp, short_hash
 from k3tui.errors import K3Error
 from k3tui.files import data_dir
@@ -39,8 +39,8 @@ def _write(record: _KnownFolder) -> None:
 
 
 def _stamps(folder: Path) -> str:
-    with suppress(OSError):
-        return short_hash([Stamp.of(path) for path in sorted(folder.glob("*.safetensors"))])
+    with suppress(K3Error, OSError):
+        return short_hash([Stamp.of(path) for path in weight_files(folder)])
     return ""
 
 

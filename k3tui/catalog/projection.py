@@ -86,9 +86,9 @@ class Projection:
         if packed:
             trunk = replace(trunk, spans=np.outer(packed_sizes, (0, 0, 1)))
         self.trunk_bytes = trunk.size  # with the head
-        self.cost_model = CostModel(checkpoint, trunk, rates)
-        self.cost_model.drafts = drafts
         self._planner = Planner(checkpoint, trunk, [0] * len(trunk.paths))
+        self.cost_model = CostModel(checkpoint, trunk, rates, self._planner)
+        self.cost_model.drafts = drafts
 
     def _beside_weights(self, context: int, positions: int) -> int:
         """The memory that all but the weights take, in a sweep of so many positions."""

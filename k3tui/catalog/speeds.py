@@ -1,14 +1,13 @@
 """Measures this machine's speeds without a model, as a projection needs them."""
 
 import os
-import tempfile
 from pathlib import Path
 
 from k3tui import machine
 from k3tui.engine.perf import probes
 from k3tui.engine.perf.rates import ARITHMETIC_SHARE, MEMORY_SHARE, Rates
 from k3tui.errors import OutputError
-from k3tui.files import nearest_existing
+from k3tui.files import nearest_existing, probe_file
 from k3tui.system import avoid_caching
 from k3tui.units import GB
 
@@ -45,12 +44,12 @@ def measure_test_file(folder: Path, seconds: float) -> float | None:
     """The bytes a second of direct reads from a test file, or None if none can be written."""
     block = os.urandom(4 << 20)
     try:
-        with tempfile.NamedTemporaryFile(dir=nearest_existing(folder), prefix=".k3tui-") as file:
+        with probe_file(nearest_existing(folder)) as path, path.open("wb") as file:
             avoid_caching(file.fileno())
             for _ in range(TEST_FILE_BLOCKS):
                 file.write(block)
             file.flush()
             os.fsync(file.fileno())
-            return probes.disk_speed(probes.blocks_of([Path(file.name)]), seconds)
+            return probes.disk_speed(probes.blocks_of([path]), seconds)
     except OSError:
         return None

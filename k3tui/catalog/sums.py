@@ -16,6 +16,7 @@ import msgspec
 from k3tui.checkpoint.checkpoint import Checkpoint
 from k3tui.checkpoint.file_sums import Stamp, known_sum, read_blocks, remember_sum
 from k3tui.checkpoint.identity import Identity
+from k3tui.checkpoint.links import locate
 from k3tui.json_files import read_record, write_record
 from k3tui.reporter import Report
 
@@ -60,7 +61,7 @@ def stored_sums(folder: Path) -> dict[Path, str]:
     sums = {path: stated for path in folder.iterdir() if (stated := hub_sum(path))}
     record = DownloadRecord.read(folder)
     if record:
-        sums |= {folder / name: stated for name, stated in record.sha256.items()}
+        sums |= {locate(folder, name): stated for name, stated in record.sha256.items()}
     return sums
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from k3tui.awake import keep_awake
 from k3tui.catalog.find import holds_draft_model
 from k3tui.catalog.pack_check import check_pack, compare_pack
 from k3tui.catalog.pack_location import find_pack
@@ -16,6 +17,7 @@ from k3tui.checkpoint.experts import BIASES, MXFP4, SCALES, VALUES
 from k3tui.checkpoint.file_sums import Stamp, remember_sum
 from k3tui.checkpoint.headers import DamagedError, read_header
 from k3tui.checkpoint.identity import Identity
+from k3tui.checkpoint.links import locate
 from k3tui.checkpoint.shards import list_shards, vision_shards
 from k3tui.checkpoint.vision_encoder import has_vision_encoder, open_vision_encoder
 from k3tui.engine.packs import open_pack
@@ -39,6 +41,7 @@ class Findings:
     notices: list[str] = field(default_factory=list)  # which are no problem
 
 
+@keep_awake()
 def verify(
     folder: Path, *, deep: bool, layers: int | None, allow_zeros: bool, report: Report
 ) -> Findings:
@@ -48,7 +51,7 @@ def verify(
     """
     findings = Findings()
     config = read_config(folder / "config.json").first_layers(layers)
-    shards = [folder / name for name in list_shards(folder, config)]
+    shards = [locate(folder, name) for name in list_shards(folder, config)]
     for done, path in enumerate(shards):
         report("Reading headers", done / len(shards))
         try:
@@ -94,7 +97,7 @@ def _check_vision_encoder(checkpoint: Checkpoint, findings: Findings) -> None:
     """Checks the vision encoder's shapes, if any of its shards has been downloaded."""
     folder = checkpoint.folder
     try:
-        if any((folder / name).exists() for name in vision_shards(folder, checkpoint.config)):
+        if any(locate(folder, name).exists() for name in vision_shards(folder, checkpoint.config)):
             open_vision_encoder(checkpoint)
             findings.checked.append("the vision encoder's shapes")
     except DamagedError as error:

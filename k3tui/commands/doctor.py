@@ -1,7 +1,6 @@
 """`k3tui doctor`: what this machine can do with a model, and the next command to run."""
 
 import os
-import shlex
 from argparse import Namespace
 from pathlib import Path
 
@@ -23,9 +22,14 @@ from k3tui.library.predictions import MachineSpeeds, measure_machine, predict
 from k3tui.library.table import ModelTable
 from k3tui.model import Model, kernel_sets
 from k3tui.reporter import ignore_progress
+from k3tui.system import quote, wsl
 from k3tui.units import format_size, plural
 
 _LARGEST = "kimi-k3"
+_WSL_LIMITS = (
+    "by default it gets half of the memory and a disk of at most 1 TB; on Windows itself, k3tui "
+    "has neither limit"
+)
 
 
 def main(args: Namespace) -> int:
@@ -50,10 +54,13 @@ def _machine_rows(speeds: MachineSpeeds) -> Rows:
         processor += " (without AVX2 and FMA, the engine is very slow)"
     free = format_size(machine.available_memory())
     total = format_size(machine.total_memory())
-    return [
+    rows: Rows = [
         ("Processor", processor),
         ("Memory", f"{free} free of {total}, multiplied at {format_size(speeds.memory)}/s"),
     ]
+    if wsl.is_wsl():
+        rows.append(("WSL", _WSL_LIMITS))
+    return rows
 
 
 def _open(args: Namespace, rows: Rows, speeds: MachineSpeeds) -> Model:
@@ -71,7 +78,7 @@ def _open(args: Namespace, rows: Rows, speeds: MachineSpeeds) -> Model:
         else:
             print_table(rows)
             if not isinstance(error, BudgetError):
-                print_next(f"k3tui verify {shlex.quote(args.model)}")
+                print_next(f"k3tui verify {quote(args.model)}")
         raise
 
 
@@ -116,7 +123,7 @@ def _print_with_model(rows: Rows, model: Model, args: Namespace) -> None:
     print()
     print_presets(model, args.context)
 
-    name = shlex.quote(args.model)
+    name = quote(args.model)
     if args.layers:
         name += f" --layers {args.layers}"
     findings = verify(

@@ -1,6 +1,5 @@
 """`k3tui download`: fetches a model from the Hugging Face Hub."""
 
-import shlex
 import sys
 from argparse import Namespace
 from contextlib import suppress
@@ -17,6 +16,7 @@ from k3tui.commands.shared.stopping import stopping
 from k3tui.diagnostics.known_answers import early_check_layers
 from k3tui.errors import INTERRUPTED, K3Error
 from k3tui.reporter import Reporter
+from k3tui.system import quote
 from k3tui.text import printable
 from k3tui.units import format_size
 
@@ -81,7 +81,7 @@ def _has_layers(args: Namespace, layers: int) -> bool:
 
 
 def _print_next_steps(args: Namespace, folder: Path) -> None:
-    model = shlex.quote(_model_name(args))
+    model = quote(_model_name(args))
     if holds_draft_model(folder):
         draft = draft_release_of(args.name)
         print(printable(f"{folder} is complete. It is a draft model, and cannot chat. Next:"))

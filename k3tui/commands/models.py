@@ -1,6 +1,5 @@
 """`k3tui models`: the table of models, and deleting one."""
 
-import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from k3tui.library.deletion import Deletion
 from k3tui.library.entries import list_entries
 from k3tui.library.predictions import predict, recent_speeds
 from k3tui.library.table import HEADINGS, STAR, ModelRow, ModelTable
+from k3tui.system import quote
 from k3tui.text import printable
 
 
@@ -50,9 +50,9 @@ def next_commands(table: ModelTable) -> list[str]:
     commands = []
     if usable:
         best = max(usable, key=lambda entry: (entry == recommended, entry.size))
-        commands.append(f"k3tui {shlex.quote(best.name)}")
+        commands.append(f"k3tui {quote(best.name)}")
     if recommended and not recommended.complete:
-        commands.append(shlex.join(["k3tui", "download", *recommended.download_arguments]))
+        commands.append(f"k3tui download {quote(*recommended.download_arguments)}")
     return commands or ["k3tui    # the demo"]
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 import psutil
 
 from k3tui.catalog import known, pack_location
-from k3tui.catalog.find import DEMO, could_download, download_folder, find_folder
+from k3tui.catalog.find import DEMO, could_download, download_folder, find_folder, weight_files
 from k3tui.catalog.pack_location import PACK_FOLDER, find_pack
 from k3tui.catalog.sums import RECORD, WORKING_FOLDER, DownloadRecord, identity_of
 from k3tui.checkpoint.checkpoint import Checkpoint
+from k3tui.checkpoint.links import LINKS, locate
 from k3tui.config import load_settings, remember
 from k3tui.engine.packs import MANIFEST, TILES, read_manifest
 from k3tui.errors import K3Error, OutputError, UsageError
@@ -53,7 +54,7 @@ class Deletion:
         found = [*self._derived_files(), *self._downloaded_files(record)]
         # The record goes last, so that a deletion which was interrupted can be run again.
         self._files = [path for path in dict.fromkeys(found) if os.path.lexists(path)]
-        self._files += [folder / "config.json", folder / RECORD]
+        self._files += [folder / LINKS, folder / "config.json", folder / RECORD]
         self.size = sum(path.lstat().st_size for path in self._files if os.path.lexists(path))
 
     def _open_if_unshared(self) -> Checkpoint | None:
@@ -78,7 +79,9 @@ class Deletion:
             if name == "config.json" or not within:
                 continue
             spread = [place / name for place in self._places[1:]]
-            files += [shard for shard in spread if shard.resolve() == path.resolve()]
+            files += [
+                shard for shard in spread if shard.resolve() == locate(self.folder, name).resolve()
+            ]
             files.append(path)
         return files
 
@@ -129,7 +132,7 @@ class Deletion:
                 "`k3tui stop` ends them, and keeps the text.",
             )
         for other in self._others:
-            if real.intersection(map(os.path.realpath, other.glob("*.safetensors"))):
+            if real.intersection(map(os.path.realpath, weight_files(other))):
                 raise UsageError(
                     f"{other} has links to the shards of {self.folder}.",
                     "Remove that folder first.",

@@ -14,6 +14,7 @@ from k3tui.catalog.find import (
     holds_draft_model,
     known_models,
     origin_of,
+    weight_files,
 )
 from k3tui.catalog.known import passed_selftest, remembered_folders
 from k3tui.catalog.releases import RELEASES, Release, release_name, repository_of
@@ -87,7 +88,7 @@ def _local_entry(folder: Path) -> LibraryEntry:
     origin = origin_of(folder)
     repository = origin.repository if origin else ""
     unfinished = record is not None and (folder / WORKING_FOLDER).exists()
-    files = list(folder.glob("*.safetensors"))
+    files = weight_files(folder)
     if record:
         for place in (folder, *map(Path, record.folders)):
             files += place.glob(f"{WORKING_FOLDER}/*.safetensors")

@@ -9,7 +9,8 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from k3tui.catalog.download.folders import assign_shards, check_links, other_folders
+from k3tui.awake import keep_awake
+from k3tui.catalog.download.folders import assign_shards, other_folders
 from k3tui.catalog.download.hub import NoRevisionError, RemoteFile, Repository
 from k3tui.catalog.download.retries import Retries
 from k3tui.catalog.find import cached_snapshot, download_folder, holds_draft_model
@@ -27,12 +28,14 @@ from k3tui.checkpoint.checkpoint import Checkpoint, TensorFiles
 from k3tui.checkpoint.config import read_config
 from k3tui.checkpoint.draft_model import DraftCheckpoint, is_draft_model, read_draft_config
 from k3tui.checkpoint.file_sums import Stamp, remember_sum
+from k3tui.checkpoint.links import link, locate
 from k3tui.checkpoint.shards import INDEX, SINGLE_FILE, choose_weights, vision_files
 from k3tui.checkpoint.vision_encoder import PREPROCESSOR, has_vision_encoder, open_vision_encoder
 from k3tui.errors import K3Error, ModelError, UsageError
 from k3tui.files import read_model_json, remove_partials, sync, writing
 from k3tui.locks import locked
 from k3tui.reporter import Reporter
+from k3tui.system import replace_file
 from k3tui.tokenizer import vocabulary_file
 from k3tui.units import format_size, plural, suggest
 
@@ -56,6 +59,7 @@ class _Selection(NamedTuple):
     vision: bool  # whether the vision encoder is included
 
 
+@keep_awake()
 def download(
     name: str,
     folders: Sequence[Path],
@@ -161,10 +165,12 @@ def _has_tokenizer_if_needed(folder: Path) -> bool:
 @contextmanager
 def _working_in(folder: Path) -> Iterator[None]:
     """The working folder holds the lock and the partial files, until the download is finished."""
-    with locked(folder / WORKING_FOLDER, f"downloading into {folder}"):
+    working = folder / WORKING_FOLDER
+    with locked(working, f"downloading into {folder}") as lock:
         remove_partials(folder)
         yield
-        shutil.rmtree(folder / WORKING_FOLDER, ignore_errors=True)
+        shutil.rmtree(working, ignore_errors=True)
+        lock.release_and_remove(working / "lock")  # Windows may have kept it while it was open
 
 
 class _Snapshot:
@@ -175,7 +181,7 @@ class _Snapshot:
         self.commit = folder.name
         self.origin = str(folder)
         self._folder = folder
-        self.names = [str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()]
+        self.names = [p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()]
 
     def describe(self, name: str) -> RemoteFile:
         path = self._folder / name
@@ -217,15 +223,12 @@ class _Download:
                 f"{self._source.name} has {kind}. k3tui needs config.json and safetensors."
             )
         others = self._folders[1:]
-        if others:
-            check_links(self._folder / WORKING_FOLDER)
         self._check_config(selection)
         vocabulary = [name for name in _VOCABULARIES if name in names][:1]
         companions = [*_COMPANIONS, PREPROCESSOR] if selection.vision else _COMPANIONS
         small = [name for name in ("config.json", INDEX, *vocabulary, *companions) if name in names]
-        self._fetch_all(
-            list(map(self._source.describe, small)), "Fetching the config and tokenizer"
-        )
+        missing = self._missing(list(map(self._source.describe, small)))
+        self._fetch_all(missing, "Fetching the config and the tokenizer")
 
         every_shard = list(map(self._source.describe, self._shards(selection)))
         shards = self._missing(every_shard)
@@ -235,7 +238,8 @@ class _Download:
             self._record.save(self._folder)
         count = plural(len(shards), "shard")
         self._reporter.notice(f"{count} to go: {format_size(size)} from {self._source.origin}.")
-        self._fetch_all(every_shard, "Downloading", "Checking the download")
+        done = sum(file.size for file in every_shard if file not in shards)
+        self._fetch_all(shards, "Downloading", done)
         _open(self._folder, selection)
 
     def _check_config(self, selection: _Selection) -> None:
@@ -305,7 +309,7 @@ class _Download:
         return (folder or self._folder_of(file)) / WORKING_FOLDER / name
 
     def _has_size(self, file: RemoteFile) -> bool:
-        path = self._folder_of(file) / file.name
+        path = locate(self._folder_of(file), file.name)
         return path.is_file() and path.stat().st_size == file.size
 
     def _bytes_here(self, file: RemoteFile) -> int:
@@ -316,10 +320,10 @@ class _Download:
     def _missing(self, files: list[RemoteFile]) -> list[RemoteFile]:
         return [f for f in files if f.name not in self._record.sha256 or not self._has_size(f)]
 
-    def _fetch_all(self, files: list[RemoteFile], task: str, last_task: str = "") -> None:
-        """Fetches the files that are missing. `last_task` is reported once all bytes are here."""
-        waiting = self._missing(files)[::-1]
-        total = sum(file.size for file in files) or 1
+    def _fetch_all(self, files: list[RemoteFile], task: str, done: int = 0) -> None:
+        """Fetches some files. The progress counts `done` bytes of others, which are here."""
+        waiting = files[::-1]
+        total = done + sum(file.size for file in files) or 1
         self._arrived = {file.name: self._bytes_here(file) for file in files}
         running: dict[Future[str], RemoteFile] = {}
         try:
@@ -327,10 +331,8 @@ class _Download:
                 while waiting and len(running) < _TRANSFERS:
                     file = waiting.pop()
                     running[self._start(file)] = file
-                fraction = min(sum(self._arrived.values()) / total, 1)
-                self._reporter.progress(
-                    last_task if last_task and fraction == 1 else task, fraction
-                )
+                fraction = min((done + sum(self._arrived.values())) / total, 1)
+                self._reporter.progress(task if fraction < 1 else "Checking the sums", fraction)
                 for future in wait(running, 0.2, FIRST_COMPLETED).done:
                     self._add_to_record(running.pop(future), future.result())
         finally:
@@ -360,20 +362,17 @@ class _Download:
     def _fetch(self, file: RemoteFile) -> str:
         """Puts a file in place and returns its SHA-256. One already there stays if it matches."""
         path = self._folder_of(file) / file.name
-        link = self._folder / file.name
         with writing(path):
             digest = checked_sha256(path, file.sum) if self._has_size(file) and file.sum else None
             if not digest:
                 self._check_ours(file)
                 digest = self._complete(file)
                 path.parent.mkdir(parents=True, exist_ok=True)
-                self._partial(file).replace(path)
+                replace_file(self._partial(file), path)
             remember_sum(Stamp.of(path).key, digest)  # after the rename, which changes the stamp
-        if link != path:
-            with writing(link):
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.unlink(missing_ok=True)
-                link.symlink_to(path)
+        if self._folder_of(file) != self._folder:
+            with writing(self._folder / file.name):
+                link(self._folder, file.name, path)
         return digest
 
     def _complete(self, file: RemoteFile) -> str:

@@ -1,7 +1,6 @@
 """Spreads a model's shards over folders on several drives. The first holds links to the rest."""
 
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,18 +24,6 @@ def other_folders(first: Path, named: Sequence[Path], record: DownloadRecord | N
         if os.path.lexists(folder / "config.json"):
             raise UsageError(f"A model opens from {folder}. Name it first, or name another folder.")
     return others or earlier
-
-
-def check_links(folder: Path) -> None:
-    """Refuses a folder whose filesystem has no symbolic links."""
-    with tempfile.TemporaryDirectory(dir=folder) as probe:
-        try:
-            Path(probe, "link").symlink_to(folder)
-        except OSError:
-            raise UsageError(
-                f"The filesystem of {folder} has no symbolic links, which the first folder needs. "
-                "Name another folder first."
-            ) from None
 
 
 def assign_shards(

@@ -54,7 +54,7 @@ def read_config(path: Path, source: str = "", *, untie: bool = False) -> Config:
         fields["tie_word_embeddings"] = False
     supported = (
         "k3tui runs Kimi, gpt-oss, Qwen3 to 3.6, Ling-3.0, Granite MoE and Llama as released: "
-        "`k3tui doctor` lists them"
+        "`k3tui models` lists them"
     )
     with explaining(source or path, supported):
         refuse_unsupported(

@@ -42,7 +42,7 @@ def _open(args: Namespace, console: Console) -> Model:
         name = release_name(args.model)
         if not name:
             raise UsageError(
-                "With --synthesise DIR, MODEL is a name that `k3tui doctor` lists, or is left out."
+                "With --synthesise DIR, MODEL is a name that `k3tui models` lists, or is left out."
             )
         write_stand_in(args.synthesise, name, args.layers, reporter)
     elif args.synthesise:

@@ -102,7 +102,7 @@ def advise_placement(
     if not best:
         raise OutputError(
             f"{name} takes {format_size(size)}, and these drives have room for "
-            f"{format_size(survey.room)}. Name more folders, or another model: `k3tui doctor` "
+            f"{format_size(survey.room)}. Name more folders, or another model: `k3tui models` "
             "lists them."
         )
     return PlacementAdvice(name, survey.disks, solver, budget, present, best)

@@ -20,6 +20,7 @@ from k3tui.library.entries import list_entries
 from k3tui.locks import is_locked
 from k3tui.model import Sameness, compare_identities
 from k3tui.reporter import ignore_progress
+from k3tui.running import running_processes
 from k3tui.sessions.processes import work_processes
 from k3tui.storage.mirror_records import forget_mirror, known_mirrors, managed_folder
 from k3tui.units import format_size
@@ -118,11 +119,11 @@ class Deletion:
     def check_unused(self) -> None:
         """Raises UsageError if a process, unfinished work or another model needs the files."""
         real = {os.path.realpath(path) for path in self._files if not path.is_symlink()}
-        reader = _reader_of(real)
-        if reader:
+        users = [str(each) for each in running_processes() if each.has_model(str(self.folder))]
+        user = users[0] if users else _reader_of(real)
+        if user:
             raise UsageError(
-                f"{self.folder} is in use by process {reader}.",
-                "Close that, or open another model in it.",
+                f"{user} is using {self.folder}.", "Close that, or open another model in it."
             )
         if any(is_locked(path) for path in self._files if path.name == _LOCK):
             raise UsageError(f"Another k3tui is writing {self.folder}.", "Stop that first.")
@@ -175,11 +176,11 @@ def _is_pack_of(checkpoint: Checkpoint, folder: Path) -> bool:
     return False
 
 
-def _reader_of(paths: set[str]) -> int | None:
-    """The id of a Python process that has one of these files open, as an Engine has its shards."""
+def _reader_of(paths: set[str]) -> str | None:
+    """Names a Python process that has one of these files open: as a draft model, for example."""
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             is_python = "python" in Path(process.exe()).name.lower()
             if is_python and any(file.path in paths for file in process.open_files()):
-                return process.pid
+                return f"Process {process.pid}"
     return None

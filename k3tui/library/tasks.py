@@ -21,6 +21,7 @@ from k3tui.errors import BudgetError, K3Error, UsageError
 from k3tui.library.entries import LibraryEntry
 from k3tui.library.predictions import Predictions
 from k3tui.model import Budget, Model
+from k3tui.text import one_line
 from k3tui.units import format_size, format_time
 
 _PACE_UPDATES = 60  # over which the pace is averaged. There are four a second
@@ -176,6 +177,7 @@ class Tasks:
         # Each model's last task, which may have ended, by `LibraryEntry.model`.
         self.latest: dict[str, TaskProcess[ModelTask]] = {}
         self.outcomes: list[str] = []  # for the screen to show and remove
+        self.farewells: list[str] = []  # a sentence on each task that `close` paused
         self.predictions: Predictions | None = None
         self.prediction_error = ""
         self._predictor: TaskProcess[PredictTask] | None = None
@@ -239,6 +241,11 @@ class Tasks:
 
     def close(self) -> None:
         """Stops every task, and waits until each has saved its work."""
+        self.farewells += [
+            f"The {process.task.noun} of {one_line(short_name(model))} is paused. F6 resumes it."
+            for model, process in self.running.items()
+            if not isinstance(process.task, SelfTestTask)
+        ]
         processes: list[TaskProcess[Any]] = [*self.latest.values()]
         processes += filter(None, [self._predictor])
         for process in processes:

@@ -34,6 +34,7 @@ from k3tui.text import one_line
 from k3tui.units import format_size
 from k3tui.widgets.fields import LineField
 from k3tui.widgets.gauges import MUTED, bar
+from k3tui.widgets.notices import Notices
 
 _REFRESH_SECONDS = 0.5
 _COLUMNS = "{:>7}  {:<15}  {:>7}  {:<16}"  # those after the name
@@ -61,6 +62,7 @@ class LibraryScreen(Dialog[str]):
         self._headings = Static(classes="columns")
         self._list = OptionList(classes="tall")
         self._detail = Static(id="detail")
+        self._notices = Notices()
         self._field = LineField(
             placeholder="Tab: a folder, or a Hugging Face id like owner/name", compact=True
         )
@@ -69,7 +71,7 @@ class LibraryScreen(Dialog[str]):
         self._running_models: set[str] = set()  # those with a task, when the entries were listed
 
     def body(self) -> Iterable[Widget]:
-        return self._headings, self._list, self._detail, self._field
+        return self._headings, self._list, self._detail, self._notices, self._field
 
     def on_mount(self) -> None:
         for name in [self._current or DEMO, *self._controller.store.models()]:
@@ -306,7 +308,7 @@ class LibraryScreen(Dialog[str]):
             summary = (await asyncio.to_thread(Deletion, model)).summary
             if await ask(self.app, ConfirmDialog(f"Delete {_title(row)}", summary, "Delete")):
                 outcome = await asyncio.to_thread(self._delete, model)
-                self.notify(one_line(outcome, 400), markup=False)
+                self._notices.add(outcome)
                 self._read()
 
     def _delete(self, model: str) -> str:

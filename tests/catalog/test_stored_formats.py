@@ -82,7 +82,7 @@ def test_bench_writes_a_stand_in_with_sane_logits_and_varied_routing(name, cli, 
 
 
 def test_a_stand_in_needs_a_known_shape_and_a_folder_of_its_own(cli, folder):
-    assert "`k3tui doctor` lists" in cli("bench", folder, "--synthesise", "m").err
+    assert "`k3tui models` lists" in cli("bench", folder, "--synthesise", "m").err
     assert "already holds other files" in cli("bench", "granite", "--synthesise", folder).err
 
 

@@ -21,7 +21,7 @@ from k3tui.screens.driver import TerminalDriver
 from k3tui.screens.main import MainScreen
 from k3tui.screens.themes import DARK, LIGHT
 from k3tui.sessions.runner import OnExit
-from k3tui.system import HANGUP, STOP_WORK
+from k3tui.system import HANGUP, STOP_WORK, has_terminal
 from k3tui.units import suggest
 from k3tui.widgets.panel import HEIGHTS, WIDTHS
 
@@ -83,7 +83,7 @@ class K3App(App[None]):
         await super().on_event(event)
 
     def _on_signal(self, loop: asyncio.AbstractEventLoop, number: int, _: object) -> None:
-        if not os.isatty(0):
+        if not has_terminal():
             threading.Thread(target=self._exit_without_terminal).start()
         elif loop.is_closed():
             return

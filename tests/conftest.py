@@ -8,6 +8,7 @@ from typing import NamedTuple
 for name in ("NO_COLOR", "TEXTUAL_THEME", "K3TUI_KERNELS", "VISUAL"):
     os.environ.pop(name, None)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ["WAKEPY_FAKE_SUCCESS"] = "1"  # so that no test reaches the desktop
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile k3tui again
 
 import pytest  # noqa: E402

@@ -15,14 +15,14 @@ from k3tui.errors import UsageError
 from k3tui.screens.controller import Controller
 from k3tui.server.address import listen
 from k3tui.sessions.processes import work_processes
-from k3tui.system import STOP_WORK, share_one_heap
+from k3tui.system import STOP_WORK, has_terminal, share_one_heap
 from k3tui.units import plural
 
 
 def main(args: Namespace) -> int:
     settings, options = load_settings(), model_options(args)
     name = args.model and (DEMO if args.model == DEMO else str(find_folder(args.model).absolute()))
-    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+    if not (has_terminal() and sys.stderr.isatty()):
         raise UsageError("The app needs a terminal. In a script, use `k3tui run`.")
     signal.signal(STOP_WORK, signal.SIG_IGN)  # until the app can act on it
     if args.chat:

@@ -183,9 +183,13 @@ def evict_cached_pages(descriptor: int, offset: int, size: int) -> None:
 _RUSAGE_VERSION, _RUSAGE_WORDS, _FOOTPRINT, _PEAK_FOOTPRINT = 4, 37, 9, 30
 
 
-def anonymous_pages(size: int) -> mmap.mmap:
+def anonymous_pages(size: int, *, huge: bool = False) -> mmap.mmap:
     """Zeroed pages that become resident as they are touched."""
-    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANON)
+    if sys.platform == "linux":
+        with suppress(OSError):  # the kernel has no huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    return pages
 
 
 def system_memory() -> tuple[int, int]:

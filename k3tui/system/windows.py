@@ -72,9 +72,9 @@ def _closing(handle: int) -> Iterator[int]:
         win32.CloseHandle(handle)
 
 
-def _open_attributes(path: Path) -> int:
+def _open_existing(path: Path, access: int = win32.FILE_READ_ATTRIBUTES) -> int:
     flags = win32.FILE_FLAG_BACKUP_SEMANTICS  # which opens folders too
-    return _create_file(path, win32.FILE_READ_ATTRIBUTES, win32.OPEN_EXISTING, flags)
+    return _create_file(path, access, win32.OPEN_EXISTING, flags)
 
 
 def open_descriptor(path: str | os.PathLike[str], flags: int) -> int:
@@ -99,9 +99,8 @@ def keep_until_closed(path: Path) -> tuple[int, Callable[[], Path]]:
 
 def replace_file(source: Path, target: Path) -> None:
     """It fails while anybody has the target open, so it waits a few seconds for that to end."""
-    flags = win32.MOVEFILE_REPLACE_EXISTING | win32.MOVEFILE_WRITE_THROUGH
-    move = partial(win32.MoveFileExW, str(source), str(target), flags)
-    _retrying(move, target, win32.ERROR_SHARING_VIOLATION, win32.ERROR_ACCESS_DENIED)
+    busy = win32.ERROR_SHARING_VIOLATION, win32.ERROR_ACCESS_DENIED
+    _retrying(partial(source.replace, target), target, *busy)
 
 
 def copy_permissions(source: Path, target: Path) -> None:
@@ -114,7 +113,7 @@ def copy_permissions(source: Path, target: Path) -> None:
 def file_stamp(path: Path) -> tuple[int, int, int, int]:
     """`st_ctime` is the time of creation here. The engine reads these same fields."""
     file, times = win32.ByHandleFileInformation(), win32.FileBasicInfo()
-    with _closing(_open_attributes(path)) as handle:
+    with _closing(_open_existing(path)) as handle:
         win32.GetFileInformationByHandle(handle, byref(file))
         win32.GetFileInformationByHandleEx(
             handle, win32.FILE_BASIC_INFO_CLASS, byref(times), sizeof(times)
@@ -144,10 +143,9 @@ def sync_descriptor(descriptor: int) -> None:
 
 
 def sync(path: Path) -> None:
-    """A file must be open for writing. A folder needs nothing: `replace_file` writes through."""
-    if not path.is_dir():
-        with open(path, "r+b", buffering=0, opener=open_descriptor) as file:
-            os.fsync(file.fileno())
+    """It must be open for writing."""
+    with _closing(_open_existing(path, win32.GENERIC_WRITE)) as handle:
+        win32.FlushFileBuffers(handle)
 
 
 def is_descriptor_path(path: Path) -> bool:
@@ -170,7 +168,7 @@ def allow_holes(descriptor: int) -> None:
 
 def allocated_bytes(path: Path) -> int:
     sizes = win32.FileStandardInfo()
-    with _closing(_open_attributes(path)) as handle:
+    with _closing(_open_existing(path)) as handle:
         win32.GetFileInformationByHandleEx(
             handle, win32.FILE_STANDARD_INFO_CLASS, byref(sizes), sizeof(sizes)
         )
@@ -241,7 +239,8 @@ def evict_cached_pages(descriptor: int, offset: int, size: int) -> None:
 # ---- Memory and processors ----
 
 
-def anonymous_pages(size: int) -> mmap.mmap:
+def anonymous_pages(size: int, *, huge: bool = False) -> mmap.mmap:
+    """Large pages would need a privilege."""
     return mmap.mmap(-1, size)
 
 
@@ -391,14 +390,21 @@ def send_signal(pid: int, lock: Path, number: signal.Signals) -> None:
 
 def start_detached(command: Sequence[str | Path], lock: int) -> "subprocess.Popen[bytes]":
     """It gets a hidden console. With none, a venv's launcher would open a window for Python."""
-    start = partial(
-        subprocess.Popen, command, stdin=subprocess.PIPE, stdout=lock, stderr=subprocess.DEVNULL
-    )
+
+    def start(flags: int) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=lock,
+            stderr=subprocess.DEVNULL,
+            creationflags=flags,
+        )
+
     flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
     try:  # an SSH server ends every process in its job
-        return start(creationflags=flags | subprocess.CREATE_BREAKAWAY_FROM_JOB)
+        return start(flags | subprocess.CREATE_BREAKAWAY_FROM_JOB)
     except PermissionError:  # this job lets none leave
-        return start(creationflags=flags)
+        return start(flags)
 
 
 def new_event_loop() -> "AbstractEventLoop":

@@ -242,6 +242,11 @@ class Job:
         return self.slot.output.text.held
 
     @property
+    def stop_string(self) -> str:
+        """The string of the request's `stop` that ended the answer, if one did."""
+        return self.slot.output.text.stop_string
+
+    @property
     def reasoning(self) -> str:
         return self.slot.output.text.reasoning
 

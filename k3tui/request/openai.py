@@ -80,8 +80,9 @@ _ROUTES = ("/v1/chat/completions", "/v1/completions")
 
 
 class _Thinking(msgspec.Struct, forbid_unknown_fields=True):
-    type: Literal["enabled", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Any = None
+    display: str | None = None  # the whole reasoning is returned, whatever this is
 
 
 class _Reasoning(msgspec.Struct, forbid_unknown_fields=True):
@@ -90,6 +91,8 @@ class _Reasoning(msgspec.Struct, forbid_unknown_fields=True):
     max_tokens: Any = None
     exclude: bool | None = None
     summary: str | None = None  # the whole reasoning is returned in its place
+    generate_summary: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
 
 
 class _TemplateOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -139,6 +142,8 @@ def layer_from_json(request: dict[str, Any], *, strict: bool = True) -> dict[str
         raise _unsupported("add_special_tokens")
     if given.get("logprobs") is True and "top_logprobs" in given:
         del given["logprobs"]
+    elif given.get("logprobs") is False and given.get("top_logprobs") == 0:
+        del given["top_logprobs"]
     layer: dict[str, Any] = {}
     spellings: dict[str, str] = {}
     for key, value in given.items():
@@ -231,6 +236,8 @@ def _reasoning(value: Any) -> _Fields:
         yield "no_think", not reasoning.enabled
     if reasoning.max_tokens is not None:
         yield "thinking_budget", reasoning.max_tokens
+    if reasoning.context not in (None, "auto"):
+        yield "preserve_thinking", reasoning.context == "all_turns"
 
 
 def _limit(name: str, value: Any) -> _Fields:

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server, for a model whose first token may take an hour."""
+"""An HTTP server with the APIs of OpenAI and Anthropic, for a model that may take an hour."""

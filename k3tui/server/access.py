@@ -57,12 +57,12 @@ class Access:
 class AccessMiddleware:
     app: ASGIApp
     access: Access
-    error_response: Callable[[Exception], Response]
+    error_response: Callable[[str, Exception], Response]  # for a path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self.access.check(Headers(scope=scope), scope["path"])
         except HTTPException as error:
-            await self.error_response(error)(scope, receive, send)
+            await self.error_response(scope["path"], error)(scope, receive, send)
         else:
             await self.app(scope, receive, send)

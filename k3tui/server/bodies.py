@@ -37,6 +37,13 @@ def json_pieces(value: Any) -> Iterator[bytes]:
     return map(str.encode, json_parts(value, allow_nan=True, compact=True))
 
 
+def typed_event(type_: str, /, **fields: Any) -> Iterator[bytes]:
+    """A server-sent event that has its type both as its name and in its data."""
+    yield f"event: {type_}\ndata: ".encode()
+    yield from json_pieces({"type": type_, **fields})
+    yield b"\n\n"
+
+
 def json_response(
     value: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:

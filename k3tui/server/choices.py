@@ -163,8 +163,9 @@ class TextChoice(Choice):
         }
 
     def _top_logprobs(self, score: Score) -> Json:
-        """A score's alternatives by their text. Of several with one text, the likeliest stays."""
-        return {self._token_text(id_): logprob for id_, logprob in reversed(score.alternatives)}
+        """A token and its alternatives by their text. Of several with one, the likeliest stays."""
+        entries = [(score.id, score.logprob), *reversed(score.alternatives)]
+        return {self._token_text(id_): logprob for id_, logprob in entries}
 
 
 class _CharacterCounter:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from k3tui.errors import UsageError
+from k3tui.errors import ContextError, UsageError
 from k3tui.generation.job import Job
 from k3tui.model import Model
 from k3tui.request.footprint import reserving_jobs
@@ -32,14 +32,16 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int  # among those
 
     @classmethod
-    def of(cls, jobs: Sequence[Job], samples: int) -> Self:
+    def of(cls, jobs: Sequence[Job], samples: int, reasoning_tokens: int) -> Self:
         groups = [jobs[first : first + samples] for first in range(0, len(jobs), samples)]
         return cls(
             prompt_tokens=sum(len(group[0].prompt) for group in groups),
             cached_tokens=sum(min(job.cached_tokens for job in group) for group in groups),
             completion_tokens=sum(job.generated for job in jobs),
+            reasoning_tokens=reasoning_tokens,
         )
 
 
@@ -71,7 +73,7 @@ def _encode_within_limits(model: Model, requests: Sequence[Request]) -> list[Pro
     prompts = []
     tokens = 0
     for request in requests:
-        prompts.append(encode(model, request, omit_date=True))
+        prompts.append(_encode_within_context(model, request))
         tokens += request.n * len(prompts[-1])
         if request.scores_prompt and tokens * (1 + (request.logprobs or 0)) > MAX_SCORES:
             raise UsageError(f"That echo is over the limit of {MAX_SCORES:,} log-probabilities.")
@@ -81,6 +83,22 @@ def _encode_within_limits(model: Model, requests: Sequence[Request]) -> list[Pro
                 "Ask for fewer at a time."
             )
     return prompts
+
+
+def _encode_within_context(model: Model, request: Request) -> Prompt:
+    """Its ContextError has the phrases on which clients shorten their history."""
+    context = model.config.context
+    too_long = ContextError(
+        f"The prompt is too long. This model's maximum context length is {context} tokens.",
+        "Shorten the prompt, or start afresh.",
+    )
+    try:
+        prompt = encode(model, request, omit_date=True)
+    except ContextError:
+        raise too_long from None
+    if request.chat and len(prompt) == context and request.max_tokens != 0:
+        raise too_long
+    return prompt
 
 
 def _key(model: Model, sample: Request, prompt: Prompt, choice: int) -> str:

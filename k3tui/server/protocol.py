@@ -1,4 +1,4 @@
-"""OpenAI's wire protocol: the shapes of its requests, responses, chunks and errors."""
+"""OpenAI's chat and text completions: the shapes of their requests, replies and errors."""
 
 import time
 import uuid
@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from starlette.responses import Response
 
-from k3tui.errors import UsageError
+from k3tui.errors import ContextError, UsageError
 from k3tui.model import Model
 from k3tui.request.layers import chat_only_fields, count_prompts, is_chat
 from k3tui.request.openai import layer_from_json
@@ -44,7 +44,10 @@ class CompletionRequest:
     include_usage: bool
 
 
-def parse_completion(body: Json, model: Model, *, chat: bool) -> CompletionRequest:
+def parse_completion(
+    body: Json, model: Model, *, chat: bool, allow_control: bool = False
+) -> CompletionRequest:
+    """`allow_control` is the default for plain prompts, which may be in the model's own format."""
     fields = dict(body)
     echo = False
     if chat:
@@ -55,7 +58,7 @@ def parse_completion(body: Json, model: Model, *, chat: bool) -> CompletionReque
     else:
         echo = bool(checked("echo", fields.pop("echo", None), Flag))
         prompts = _split_prompts(fields.get("prompt"))
-        defaults = {"score_prompt": echo, "gen": _DEFAULT_TOKENS}
+        defaults = {"score_prompt": echo, "gen": _DEFAULT_TOKENS, "allow_control": allow_control}
 
     requests = []
     for prompt in prompts:
@@ -84,14 +87,15 @@ def _split_prompts(prompt: Any) -> list[Any]:
 # ---- Errors ----
 
 
-def error_response(error: Exception) -> Response:
+def openai_error(error: Exception) -> Response:
     return json_response(_error_body(error), status_of(error), getattr(error, "headers", None))
 
 
 def _error_body(error: Exception) -> Json:
     status = status_of(error)
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {"error": {"message": message_of(error), "type": kind, "param": None, "code": None}}
+    code = "context_length_exceeded" if isinstance(error, ContextError) else None
+    return {"error": {"message": message_of(error), "type": kind, "param": None, "code": code}}
 
 
 # ---- Responses ----
@@ -148,7 +152,7 @@ class OpenAIFormat:
         return json_pieces(self._header | {"choices": choices, "usage": self._usage()})
 
     def error_response(self, error: Exception) -> Response:
-        return error_response(error)
+        return openai_error(error)
 
     def _chunk(self, choices: list[Json], **extra: Json) -> Iterator[bytes]:
         return _event(json_pieces({**self._header, "choices": iter(choices), **extra}))
@@ -160,6 +164,7 @@ class OpenAIFormat:
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
 
 

@@ -106,7 +106,9 @@ class Completion:
                 raise error
 
     def usage(self) -> Usage:
-        return Usage.of([stream.job for stream in self.streams], self._samples)
+        events = chain.from_iterable(stream.log.events for stream in self.streams)
+        reasoning = sum(isinstance(each, Token) and each.channel == "reasoning" for each in events)
+        return Usage.of([stream.job for stream in self.streams], self._samples, reasoning)
 
     def progress(self) -> JobProgress:
         """From any thread: the progress of the job that has longest to go."""

@@ -97,11 +97,18 @@ class CompletionResponse(Response):
     async def _send_stream(self, completion: Completion, wire: WireFormat, send: Send) -> None:
         await _send_headers(send, b"text/event-stream")
         await _send_bytes(send, wire.stream_start())
+        last_sent = self._elapsed()
         try:
             async with aclosing(self._updates(completion)) as updates:
                 async for update in updates:
-                    data = wire.stream_update(update) if update else wire.stream_keep_alive()
-                    await _send_bytes(send, data)
+                    sent = bool(update) and await _send_bytes(send, wire.stream_update(update))
+                    # Tokens that a format holds back must not keep it silent.
+                    if not sent and (
+                        not update or self._elapsed() > last_sent + KEEP_ALIVE_SECONDS
+                    ):
+                        sent = await _send_bytes(send, wire.stream_keep_alive())
+                    if sent:
+                        last_sent = self._elapsed()
         except Exception as error:  # a stream that merely ends would pass for a success
             await _send_bytes(send, wire.stream_error(error), more=False)
         else:
@@ -135,13 +142,16 @@ async def _send_headers(send: Send, content_type: bytes) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": headers})
 
 
-async def _send_bytes(send: Send, pieces: Iterable[bytes], *, more: bool = True) -> None:
-    """Takes pieces only as fast as the client reads them."""
+async def _send_bytes(send: Send, pieces: Iterable[bytes], *, more: bool = True) -> bool:
+    """Takes pieces only as fast as the client reads them, and returns whether there were any."""
     data = bytearray()
+    any_pieces = False
     for piece in pieces:
+        any_pieces = True
         data += piece
         if len(data) >= _WRITE_BYTES:
             await send({"type": "http.response.body", "body": bytes(data), "more_body": True})
             await asyncio.sleep(0)  # for other clients, since a send to a quick one never waits
             data.clear()
     await send({"type": "http.response.body", "body": bytes(data), "more_body": more})
+    return any_pieces

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from functools import cached_property
 
 import httpx2
 import openai
@@ -21,6 +22,13 @@ class Served:
         self.url = _URL.search(self.log)[1]
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="any", max_retries=0)
         self.http = httpx2.Client(base_url=self.url, timeout=60, trust_env=False)
+
+    @cached_property
+    def anthropic(self):
+        import anthropic  # which takes a second, and most tests do not need
+
+        options = {"api_key": "any", "max_retries": 0, "http_client": self.http}
+        return anthropic.Anthropic(base_url=self.url, **options)
 
     @property
     def log(self):

@@ -52,7 +52,15 @@ def main(args: Namespace) -> int:
         stop.patient = True
         with closing(Worker(Scheduler(model, cache=cache, checkpoints=checkpoints))) as worker:
             worker.listeners.append(log_notice)
-            server = Server(model, worker, checkpoints, name=name, access=access, log=log)
+            server = Server(
+                model,
+                worker,
+                checkpoints,
+                name=name,
+                access=access,
+                log=log,
+                allow_control=args.allow_control,
+            )
             with closing(HttpThread(server.app, listener)):
                 url = url_of(listener)
                 console.note(f"{info.headline(model)}\nServing {name} at {url}")

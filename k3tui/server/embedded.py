@@ -17,8 +17,7 @@ from k3tui.server.access import Access, AccessMiddleware
 from k3tui.server.address import url_of
 from k3tui.server.clients import Client, describe_server
 from k3tui.server.http_thread import HttpThread
-from k3tui.server.protocol import error_response
-from k3tui.server.routes import Server
+from k3tui.server.routes import Server, error_response
 
 _MAX_LOG_LINES = 8
 
@@ -47,6 +46,8 @@ class EmbeddedServer:
 
     def follow(self, model: Model | None, worker: Worker | None) -> None:
         """Call it whenever the app has opened a model, or is about to close one."""
+        if self._server:
+            self._server.close()
         self._server = None
         if not model or not worker or self.model_name not in ("", model.name):
             return
@@ -84,4 +85,4 @@ class EmbeddedServer:
             "open now. Try again once it has."
         )
         self._log(f"{scope['path'][:40]!r} 503: the model is not open")
-        await error_response(HTTPException(503, message))(scope, receive, send)
+        await error_response(scope["path"], HTTPException(503, message))(scope, receive, send)

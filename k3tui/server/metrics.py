@@ -51,7 +51,7 @@ class Metrics:
         self._requests = counter("requests", "Completions by status; 499 is a disconnect", "status")
         self._prompt_tokens = counter("prompt_tokens", "Tokens in prompts, cached or not")
         self._cached_tokens = counter("cached_tokens", "Tokens in prompts that needed no prefill")
-        self._generated_tokens = counter("generated_tokens", "Tokens that were generated")
+        self._generated_tokens = counter("generated_tokens", "Tokens generated for clients")
         self._sweeps = counter("sweeps", "Forward passes through the weights")
         self._sweep_seconds = counter("sweep_seconds", "Time in sweeps")
         self._disk_wait = counter("disk_wait_seconds", "Time in sweeps spent waiting for the disk")
@@ -65,13 +65,15 @@ class Metrics:
             self._prompt_tokens.inc(stats.usage.prompt_tokens)
             self._cached_tokens.inc(stats.usage.cached_tokens)
 
+    def record_token(self) -> None:
+        self._generated_tokens.inc()
+
     def on_event(self, event: Sweep | Notice) -> None:
         """A listener for a Worker, which counts its sweeps."""
         if not isinstance(event, Sweep):
             return
         if event.positions:
             self._sweeps.inc()
-        self._generated_tokens.inc(event.tokens)
         self._sweep_seconds.inc(event.seconds)
         self._disk_wait.inc(event.disk_wait_seconds)
         self._read_bytes.inc(event.bytes_read)

@@ -6,7 +6,7 @@ request with no seed asks for a sample of its own, so it takes only a job whose 
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -129,9 +129,12 @@ class Completion:
 class JobRelay:
     """Runs clients' jobs on a Worker whose Scheduler has these Checkpoints."""
 
-    def __init__(self, worker: Worker, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self, worker: Worker, checkpoints: Checkpoints, on_token: Callable[[], None]
+    ) -> None:
         self._worker = worker
         self._checkpoints = checkpoints
+        self._on_token = on_token
         self._streams: dict[str, JobStream] = {}
         self.completions: list[Completion] = []  # replaced whole, for other threads' sake
 
@@ -239,6 +242,7 @@ class JobRelay:
                 from_checkpoint = EventLog(job, job.replay_tokens())
                 handle = partial(self._append, stream, from_checkpoint)
             case Token(job):
+                self._on_token()
                 handle = partial(self._append, stream, EventLog(job, [event]))
             case Finished(reason="interrupted"):
                 handle = partial(self._interrupted, stream)

@@ -89,8 +89,9 @@ class Server:
         # sweep to make room, and that holds up no small one.
         self._small_bodies = anyio.CapacityLimiter(1)
         self._large_bodies = anyio.CapacityLimiter(1)
-        self._relay = JobRelay(worker, checkpoints)
-        self._metrics = Metrics(model, partial(len, self._relay))
+        self._worker = worker
+        self._metrics = Metrics(model, lambda: len(self._relay))
+        self._relay: JobRelay = JobRelay(worker, checkpoints, self._metrics.record_token)
         worker.listeners.append(self._metrics.on_event)
 
         failures = (HTTPException, K3Error, MemoryError, ClientDisconnect, Exception)
@@ -109,10 +110,16 @@ class Server:
                 Route("/health", self._health),
                 Route("/metrics", self._prometheus),
             ],
-            middleware=[Middleware(AccessMiddleware, access, _error_response)],
+            middleware=[Middleware(AccessMiddleware, access, error_response)],
             exception_handlers=dict.fromkeys(failures, self._refuse),
         )
         self.app.router.default = _no_route
+
+    def close(self) -> None:
+        """Stops listening to a Worker that will outlive the server."""
+        ours = self._metrics.on_event
+        # A new list, since the Worker's thread may be going through this one.
+        self._worker.listeners = [each for each in self._worker.listeners if each != ours]
 
     def clients(self) -> list[Client]:
         """From any thread: the requests that are waiting or running."""
@@ -146,7 +153,7 @@ class Server:
         path = request.scope["path"]
         if path in _GENERATING_PATHS:
             self._record(path, RequestStats(status_of(error)))
-        return _error_response(path, error)
+        return error_response(path, error)
 
     # ---- Completions ----
 
@@ -271,7 +278,7 @@ class Server:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-def _error_response(path: str, error: Exception) -> Response:
+def error_response(path: str, error: Exception) -> Response:
     """An error in the shape of the API that a path belongs to."""
     return anthropic_error(error) if path.startswith(_MESSAGES_PATH) else openai_error(error)
 

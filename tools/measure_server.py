@@ -4,13 +4,14 @@ import argparse
 import itertools
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -23,6 +24,8 @@ from k3tui.units import MB
 from tools.runs import alternate, prompt, run
 
 _seeds = itertools.count()  # so that no request repeats another
+_STREAM_ERRORS = ('data: {"error"', "event: error", "event: response.failed")
+_FINISHED_RESPONSE = re.compile(r'"id":"(resp_\w+)".*"total_tokens"')
 
 
 @contextmanager
@@ -91,34 +94,46 @@ def speed(client: openai.OpenAI, args: argparse.Namespace, flags: list[str]) -> 
         alternate(trials, args.rounds)
 
 
+def soak_request(
+    dice: random.Random, text: str, response_ids: Sequence[str]
+) -> tuple[str, dict[str, object]]:
+    """A route, and a body for it. Responses are padded, so that the server's store overflows."""
+    messages = [{"role": "user", "content": text}]
+    choices = {"n": dice.choice([1, 1, 2]), "logprobs": dice.choice([None, 2])}
+    previous = dice.choice(response_ids) if response_ids and dice.random() < 0.3 else None
+    padded = [messages[0] | {"id": "x" * 50_000}]
+    bodies: dict[str, dict[str, object]] = {
+        "completions": {"prompt": text, **choices},
+        "chat/completions": {"messages": messages, **choices},
+        "responses": {"input": padded, "previous_response_id": previous},
+        "messages": {"messages": messages},
+        "messages/count_tokens": {"messages": messages},
+    }
+    return dice.choice(list(bodies.items()))
+
+
 def soak(client: openai.OpenAI, process: psutil.Process, requests: int) -> None:
     """Prints the server's memory as it takes requests: a third dropped, and a tenth malformed."""
 
     def ask(seed: int) -> object:
         dice = random.Random(seed)
         text = f"Tell me tale {dice.randrange(requests // 4)} about a fox."
-        chat = dice.random() < 0.5
+        route, body = soak_request(dice, text, response_ids)
         dropped = dice.random() < 1 / 3
-        body: dict[str, object] = (
-            {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
-        )
         body |= {"max_tokens": 500 if dropped else dice.randrange(12), "ignore_eos": True}
-        body |= {
-            "stream": dice.random() < 0.5,
-            "n": dice.choice([1, 1, 2]),
-            "logprobs": dice.choice([None, 2]),
-        }
+        body["stream"] = dice.random() < 0.5
         if dice.random() < 0.1:
             body[dice.choice([*body, "stop", "tools"])] = dice.choice([-1, "x", [[]], {"a": 1}])
-        route = "chat/completions" if chat else "completions"
         url = f"{client.base_url}{route}"
         try:
             with http.stream(
                 "POST", url, json=body, timeout=dice.uniform(0.05, 0.4) if dropped else 600
             ) as reply:
                 for count, line in enumerate(reply.iter_lines()):
-                    if reply.is_success and '"error"' in line[:16]:
+                    if reply.is_success and line.startswith(_STREAM_ERRORS):
                         return "error in a stream"
+                    if finished := _FINISHED_RESPONSE.search(line):
+                        response_ids.append(finished[1])
                     if dropped and count > 6:
                         return "dropped"
                 return reply.status_code
@@ -126,6 +141,7 @@ def soak(client: openai.OpenAI, process: psutil.Process, requests: int) -> None:
             return "dropped"
 
     outcomes = Counter[object]()
+    response_ids = deque[str](maxlen=20)
     step = requests // 8
     with httpx2.Client() as http, ThreadPoolExecutor(8) as pool:
         for first in range(0, requests, step):

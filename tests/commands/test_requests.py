@@ -223,6 +223,8 @@ def test_nan_in_a_file_is_a_usage_error(cli, tmp_path):
             {"reasoning": {"effort": "low", "max_tokens": 5, "summary": "auto"}},
             {"thinking_effort": "low", "thinking_budget": 5},
         ),
+        ({"reasoning": {"context": "all_turns"}}, {"preserve_thinking": True}),
+        ({"thinking": {"type": "adaptive", "display": "omitted"}}, {"no_think": False}),
         ({"enable_thinking": False}, {"no_think": True}),
         ({"thinking_token_budget": 3, "n_predict": 4}, {"thinking_budget": 3, "gen": 4}),
         ({"n_predict": -1, "bad_words": [], "continue_final_message": False, "new": 1}, {}),
@@ -252,6 +254,16 @@ def test_other_servers_fields_are_honoured(fields, layer):
 def test_other_servers_fields_are_refused_by_name_where_unknown_ones_are_ignored(fields):
     with pytest.raises(UsageError, match=next(iter(fields))):
         layer_from_json(fields, strict=False)
+
+
+def test_the_flags_for_an_assistant_prefix_must_agree_with_the_messages():
+    messages = [*ASK, {"role": "assistant", "content": "Well"}]
+    flags = {"add_generation_prompt": False, "continue_final_message": True}
+    assert layer_from_json({"messages": messages} | flags) == {"messages": messages}
+    for continues in (False, True):
+        flags = {"add_generation_prompt": True, "continue_final_message": continues}
+        with pytest.raises(UsageError, match="add_generation_prompt"):
+            layer_from_json({"messages": messages} | flags)
 
 
 def test_an_unfinished_job_honours_or_refuses_every_field(demo):

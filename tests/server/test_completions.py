@@ -298,6 +298,16 @@ def test_text_offsets_count_characters(data, text, offsets, served, demo):
     assert text_and_offsets(served, prompt, echo=True, max_tokens=0) == (text, offsets)
 
 
+def test_a_tokens_top_logprobs_hold_the_token_itself(served):
+    for alternatives in (0, 1):
+        asked = {"echo": True, "max_tokens": 2, "logprobs": alternatives}
+        found = complete(served, "Hello zebra", **asked).choices[0].logprobs
+        rows = list(zip(found.tokens, found.token_logprobs, found.top_logprobs, strict=True))[1:]
+        assert all(top[token] == logprob for token, logprob, top in rows)
+        assert max(len(top) for *_, top in rows) == 1 + alternatives
+    assert chat(served, max_tokens=1, logprobs=False, top_logprobs=0).choices[0].logprobs is None
+
+
 def test_text_offsets_go_on_through_a_reply_and_end_with_its_text(served):
     text, offsets = text_and_offsets(served, "世 The miller had", echo=True, max_tokens=6)
     assert offsets[:4] == [0, 0, 0, 1] and text[offsets[-6]] == " " and offsets[-6] == 16

@@ -8,7 +8,7 @@ from itertools import chain, islice
 import httpx2
 import openai
 import pytest
-from helpers import ALWAYS_SAVING, K3, PROMPT, Outcome, wait_until
+from helpers import ALWAYS_SAVING, DEMO, K3, PROMPT, Outcome, wait_until
 from pacing import LOCKSTEP, REPORT_STOPS
 from serving import Served
 
@@ -27,9 +27,9 @@ HURRIED = {
 @pytest.fixture
 def slow(disk):
     @contextmanager
-    def serve(patches, prelude=REPORT_STOPS):
+    def serve(patches, prelude=REPORT_STOPS, model=K3):
         options = {"env": disk.env, "patches": patches, "prelude": prelude}
-        with Served(K3, "--preset", "ultra", **options) as served:
+        with Served(model, "--preset", "ultra", **options) as served:
             try:
                 yield served
             finally:
@@ -128,6 +128,38 @@ def test_a_long_wait_is_kept_alive_and_holds_up_no_other_route(slow, disk):
         disk.open()
         assert stream.read().endswith(b"data: [DONE]\n\n")
         assert json.loads("".join(letters))["choices"][0]["text"]
+
+
+@pytest.mark.slow
+def test_agents_get_events_that_they_count_and_then_each_apis_error(slow, disk):
+    import anthropic
+
+    patches = HURRIED | {"k3tui.server.messages.output.PING_SECONDS": 0}
+    patches["k3tui.server.relay.MAX_JOBS"] = 3
+    with slow(patches, model=DEMO) as served:
+        asked = {"model": "any", "stream": True}
+        chat = asked | {"max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}]}
+        response = served.client.responses.create(input="Hi", **asked)
+        thinking = served.anthropic.messages.create(**chat)
+        plain = served.anthropic.messages.create(thinking={"type": "disabled"}, **chat)
+        assert [event.type for event in islice(response, 5)][1:] == ["response.in_progress"] * 4
+        for stream, kind in ((thinking, "thinking"), (plain, "text")):
+            _, start, *deltas = islice(stream, 5)
+            assert start.content_block.type == kind
+            assert [getattr(event.delta, kind) for event in deltas] == [""] * 3
+
+        with pytest.raises(openai.RateLimitError):
+            served.client.responses.create(input="Hi", **asked)
+        with pytest.raises(anthropic.RateLimitError, match="rate_limit_error"):
+            served.anthropic.messages.create(**chat)
+
+        served.process.terminate()
+        wait_until(lambda: disk.stopped)
+        disk.open()
+        *_, last = response
+        assert last.type == "response.failed" and "stopping" in last.response.error.message
+        with pytest.raises(anthropic.APIStatusError, match="stopping"):
+            list(thinking)
 
 
 def test_a_job_that_cannot_fit_fails_alone():

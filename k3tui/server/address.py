@@ -7,7 +7,7 @@ import socket
 from k3tui.errors import UsageError
 
 DEFAULT_HOST = "127.0.0.1"
-DEFAULT_PORT = 8000
+DEFAULT_PORT = 8080
 
 
 def url_of(listener: socket.socket) -> str:

@@ -1,8 +1,7 @@
 """The compiled engine's binding, and the memory that Python hands to it."""
 
-import mmap
 import os
-from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from k3tui.engine._native import ffi, lib
 from k3tui.errors import K3Error, UsageError
+from k3tui.system import anonymous_pages
 from k3tui.units import format_size, suggest
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "floats",
     "kernel_sets",
     "lib",
+    "read_direct",
     "softmax",
 ]
 
@@ -71,12 +72,23 @@ def choose_kernels(name: str | None) -> str:
 def floats(count: int, *, huge: bool = False) -> Floats:
     """Aligned zeros that become resident as they are touched, and leave RSS when dropped."""
     try:
-        pages = mmap.mmap(-1, max(4 * count, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANON)
+        pages = anonymous_pages(max(4 * count, 1), huge=huge)
     except (OSError, OverflowError):
         raise out_of_memory(format_size(4 * count)) from None
-    with suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(pages, np.float32, count)
+
+
+def read_direct(path: Path, offset: int, buffer: Floats) -> int:
+    """Reads past the page cache, as the engine does, and returns the bytes read.
+
+    The offset, the buffer and its size are multiples of ALIGNMENT.
+    """
+    got = ffi.new("int64_t *")
+    into = ffi.from_buffer("uint8_t[]", buffer)
+    result = lib.k3_read_direct(os.fsencode(path), offset, buffer.nbytes, into, got)
+    if result.status != lib.K3_OK:
+        raise OSError(None, ffi.string(result.message).decode(errors="replace"), str(path))
+    return int(got[0])
 
 
 def softmax(values: Floats) -> None:

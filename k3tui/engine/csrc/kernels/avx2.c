@@ -109,9 +109,7 @@ INLINE vector widen_along(k3_format format, const uint8_t *values) {
 const kernel_set *avx2_kernels(void) {
     static const kernel_set set = {"avx2",       multiply,    combine, .crc32 = crc32_by_folding,
                                    .spin = spin, LOOP_KERNELS};
-    const bool runs = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                      __builtin_cpu_supports("pclmul");
-    return runs ? &set : NULL;
+    return cpu_has_avx2() ? &set : NULL;
 }
 
 #else

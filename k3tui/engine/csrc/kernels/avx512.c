@@ -149,9 +149,7 @@ const kernel_set *avx512_kernels(void) {
     static const kernel_set set = {"avx512",     multiply,    combine, .crc32 = crc32_by_folding,
                                    .spin = spin, LOOP_KERNELS};
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (!avx2_kernels() || !__builtin_cpu_supports("avx512bw") ||
-        !__builtin_cpu_supports("avx512dq"))
-        return NULL;
+    if (!cpu_has_avx512()) return NULL;
     pthread_once(&once, fill_mxfp4_values);
     return &set;
 }

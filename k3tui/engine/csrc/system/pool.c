@@ -4,7 +4,6 @@
 
 #include <sched.h>
 #include <stdlib.h>
-#include <time.h>
 
 /* Jobs follow each other within microseconds and waking a thread takes tens of them, so a thread
  * lingers this long, yielding its core to anyone who wants it, before it sleeps. It outlasts
@@ -122,14 +121,14 @@ static void *worker(void *argument) {
     thread_pool *pool = argument;
     int thread = ATOMIC_ADD(&pool->enrolled, 1);
     thread_defer_to_sleepers();
-    for (long sleep_ns = MIN_SLEEP_NS; !ATOMIC_GET(&pool->closing); work(pool, thread)) {
+    for (int64_t nap_ns = MIN_SLEEP_NS; !ATOMIC_GET(&pool->closing); work(pool, thread)) {
         if (is_spared(pool, thread)) {
-            nanosleep(&(struct timespec){.tv_nsec = MAX_SLEEP_NS}, NULL);
+            sleep_ns(MAX_SLEEP_NS);
         } else if (await_work(pool)) {
-            sleep_ns = MAX(sleep_ns - sleep_ns / 16, MIN_SLEEP_NS);
+            nap_ns = MAX(nap_ns - nap_ns / 16, MIN_SLEEP_NS);
         } else {
-            nanosleep(&(struct timespec){.tv_nsec = sleep_ns}, NULL);
-            sleep_ns = MIN(2 * sleep_ns, MAX_SLEEP_NS);
+            sleep_ns(nap_ns);
+            nap_ns = MIN(2 * nap_ns, MAX_SLEEP_NS);
         }
     }
     return NULL;

@@ -2,7 +2,6 @@
 
 #include "system/system.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -213,7 +212,7 @@ static void cancel(reader *r, request *q) {
 static k3_result read_unchanged(reader *r, int64_t index, k3_span piece, uint8_t *buffer) {
     direct_file *from = &r->files[index].direct;
     k3_result result = direct_read(from, piece, buffer);
-    if (result.status == K3_OK && !file_has_stamp(from->descriptor, &r->model->files[index].stamp))
+    if (result.status == K3_OK && !file_has_stamp(from->file, &r->model->files[index].stamp))
         result = (k3_result){K3_FILE_CHANGED, piece.file, piece.offset, "it has changed"};
     return result;
 }
@@ -367,7 +366,7 @@ static k3_result open_files(reader *r) {
         if (direct_open(&r->files[index].direct, f->path, r->counters))
             *place(r, f->original, f->drive) = index;
         else if (f->original == index)
-            return read_failure(index, 0, strerror(errno));
+            return system_failure(index, 0);
         else
             r->drives[f->drive].counters.lost = true;
     }

@@ -113,8 +113,15 @@ void stream_release(tile_stream *s, int index, int users) {
 
 /* ---- Pinning ---- */
 
+static bool make_room(const tile_stream *s, layer_tiles *h, int count) {
+    size_t bytes = 0;
+    for (int i = 0; i < count; i++) bytes += aligned_size(s->tiles[h->first_tile + i].read.span);
+    if (!h->pages) h->pages = pages_reserve(h->bytes);
+    return h->pages && pages_commit(h->pages, bytes);
+}
+
 static bool pin(tile_stream *s, layer_tiles *h, int count) {
-    if (count && !h->pages && !(h->pages = pages_new(h->bytes))) return false;
+    if (count && !make_room(s, h, MIN(count, h->tiles))) return false;
     size_t kept = 0;
     for (int i = 0; i < h->tiles; i++) {
         tile *t = &s->tiles[h->first_tile + i];

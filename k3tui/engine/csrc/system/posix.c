@@ -1,8 +1,15 @@
+/* system.h on Linux and macOS. */
 #include "system/system.h"
 
+#ifndef _WIN32
+
+#include <errno.h>
 #include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -31,6 +38,8 @@ int64_t clock_ns(void) {
     clock_gettime(CLOCK_MONOTONIC, &now);
     return nanoseconds(now);
 }
+
+void sleep_ns(int64_t ns) { nanosleep(&(struct timespec){ns / 1000000000, ns % 1000000000}, NULL); }
 
 static size_t whole_pages(size_t bytes) {
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
@@ -61,6 +70,13 @@ uint8_t *pages_new(size_t bytes) {
 
 void pages_free(uint8_t *pages, size_t bytes) {
     if (pages) munmap(pages, whole_pages(bytes));
+}
+
+uint8_t *pages_reserve(size_t bytes) { return pages_new(bytes); }
+
+bool pages_commit(uint8_t *pages, size_t bytes) {
+    (void)pages, (void)bytes;
+    return true;
 }
 
 void pages_trim(uint8_t *pages, size_t keep, size_t bytes) {
@@ -114,52 +130,74 @@ bool cpu_has_crc32(void) { return true; }
 
 /* ---- Files ---- */
 
-int file_open_direct(const char *path, bool *direct) {
+struct system_file {
+    int descriptor;
+};
+
+system_file *file_open_direct(const char *path, bool *direct) {
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_DIRECT);
     *direct = descriptor >= 0 && O_DIRECT != 0;
     if (descriptor < 0) descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) return -1;
+    if (descriptor < 0) return NULL;
 #ifdef F_NOCACHE
     *direct = fcntl(descriptor, F_NOCACHE, 1) == 0;
 #else
     posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
 #endif
-    return descriptor;
+    system_file *file = malloc(sizeof *file);
+    if (file)
+        file->descriptor = descriptor;
+    else
+        close(descriptor);
+    return file;
 }
 
-void file_stop_direct(int descriptor) {
-    fcntl(descriptor, F_SETFL, fcntl(descriptor, F_GETFL) & ~O_DIRECT);
+void file_close(system_file *file) {
+    if (file) close(file->descriptor);
+    free(file);
+}
+
+int64_t file_read(system_file *file, void *buffer, size_t bytes, int64_t offset) {
+    return pread(file->descriptor, buffer, bytes, offset);
+}
+
+void file_error(char *message, size_t room) { snprintf(message, room, "%s", strerror(errno)); }
+
+void file_stop_direct(system_file *file) {
+    fcntl(file->descriptor, F_SETFL, fcntl(file->descriptor, F_GETFL) & ~O_DIRECT);
 }
 
 #ifdef __linux__
-void file_drop_cached(int descriptor, int64_t start, int64_t bytes) {
-    posix_fadvise(descriptor, start, bytes, POSIX_FADV_DONTNEED);
+void file_drop_cached(system_file *file, int64_t start, int64_t bytes) {
+    posix_fadvise(file->descriptor, start, bytes, POSIX_FADV_DONTNEED);
 }
 
 /* Of a file that is not ours and that we may not write, Linux always says yes. */
-bool file_may_be_cached(int descriptor, int64_t offset) {
+bool file_may_be_cached(system_file *file, int64_t offset) {
     unsigned char cached = 1;
     offset -= offset % sysconf(_SC_PAGESIZE);
-    void *page = mmap(NULL, 1, PROT_READ, MAP_SHARED, descriptor, offset);
+    void *page = mmap(NULL, 1, PROT_READ, MAP_SHARED, file->descriptor, offset);
     if (page == MAP_FAILED) return true;
     mincore(page, 1, &cached);
     munmap(page, 1);
     return cached & 1;
 }
 #else /* macOS has neither the advice nor, with F_NOCACHE, the need */
-void file_drop_cached(int descriptor, int64_t start, int64_t bytes) {
-    (void)descriptor, (void)start, (void)bytes;
+void file_drop_cached(system_file *file, int64_t start, int64_t bytes) {
+    (void)file, (void)start, (void)bytes;
 }
 
-bool file_may_be_cached(int descriptor, int64_t offset) {
-    (void)descriptor, (void)offset;
+bool file_may_be_cached(system_file *file, int64_t offset) {
+    (void)file, (void)offset;
     return true;
 }
 #endif
 
-bool file_has_stamp(int descriptor, const k3_stamp *stamp) {
+bool file_has_stamp(system_file *file, const k3_stamp *stamp) {
     struct stat status;
-    return fstat(descriptor, &status) == 0 && status.st_ino == stamp->inode &&
+    return fstat(file->descriptor, &status) == 0 && status.st_ino == stamp->inode &&
            status.st_size == stamp->size && nanoseconds(status.st_mtim) == stamp->modified_ns &&
            nanoseconds(status.st_ctim) == stamp->changed_ns;
 }
+
+#endif

@@ -1,0 +1,1 @@
+"""Builds k3tui: the engine during an install, and the wheels of a release."""

@@ -1,6 +1,7 @@
 """The app's settings, and the TOML file that remembers them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -10,9 +11,10 @@ from msgspec import Meta
 from tomlkit.exceptions import TOMLKitError
 
 from k3tui.catalog.find import DEMO
+from k3tui.catalog.names import full_name
 from k3tui.chat.formats import built_in_format
 from k3tui.chat.messages import EFFORTS, Chat
-from k3tui.errors import BudgetError, UsageError
+from k3tui.errors import BudgetError, ModelError, UsageError
 from k3tui.files import config_dir, read_text, replacing
 from k3tui.model import PRESETS, Budget, Model
 from k3tui.reporter import Report
@@ -22,7 +24,7 @@ from k3tui.sampling import DEFAULT_SAMPLING, Sampling, without_sentinels
 from k3tui.units import MB, parse_size, suggest
 from k3tui.validation import check_fields
 
-VERSION = 1
+VERSION = 2
 MODES = ("continuation", "chat")
 THINKING = ("default", "off", *EFFORTS[1:])  # the effort "none" is "off"
 DEFAULT_TOKENS = {"continuation": 200, "chat": 4096}
@@ -43,13 +45,15 @@ class Settings:
     """What config.toml holds. None leaves the choice to the model, the mode or the machine."""
 
     model: _Text = DEMO
-    preset: _Text = "auto"
+    preset: _Text = "auto"  # for a model that `presets` lacks
     threads: _Count = None
     state_cap: Annotated[str | float, 'a size, like "10 GB"'] = "10 GB"
     theme: _Text = ""
     bell: _Flag = True
     notify: _Flag = True
     keep_working: _Flag = True
+    keep_awake: _Flag = True
+    presets: Annotated[dict[str, str], "a table of texts"] = field(default_factory=dict)  # by model
     panel: _Flag = True
     system_prompts: Annotated[dict[str, str], "a table of texts"] = field(default_factory=dict)
 
@@ -60,6 +64,7 @@ class Settings:
     max_tokens: _Count = None
     n: _Count = None
     image_tokens: _Count = None
+    drop_oldest: _Flag = False  # turns, when the context is full
     request: Layer = field(default_factory=dict)  # those of REQUEST_KEYS that are set
 
     def __post_init__(self) -> None:
@@ -74,7 +79,12 @@ class Settings:
             parse_size(str(self.state_cap))
         except UsageError as error:
             raise UsageError(f"state_cap: {error}") from None
-        budget_of(self.preset)
+        for preset in (self.preset, *self.presets.values()):
+            budget_of(preset)
+
+    def preset_for(self, model: str) -> str:
+        """The budget that was last chosen for a model, or else the default."""
+        return self.presets.get(_preset_key(model), self.preset)
 
     def get(self, key: str) -> Any:
         """A setting by its key in config.toml. One that is not set is None, or False for a flag."""
@@ -128,6 +138,13 @@ class Settings:
 _KEYS = [*(own.name for own in fields(Settings) if own.name != "request"), *REQUEST_KEYS]
 
 
+def _preset_key(model: str) -> str:
+    """A model's full name, if it is there to be found."""
+    with suppress(ModelError):
+        return full_name(model)
+    return model
+
+
 def is_demo(model: Model) -> bool:
     """Whether it is the demo or a copy, whose vocabulary is in Kimi's format but far smaller."""
     tokenizer = model.tokenizer
@@ -155,7 +172,8 @@ def budget_of(preset: str) -> Budget | str:
 
 def open_model(name: str, settings: Settings, given: Mapping[str, Any], report: Report) -> Model:
     """Opens a model. If no budget is `given`, and that of `settings` is too small, uses auto."""
-    defaults: dict[str, Any] = {"budget": budget_of(settings.preset), "threads": settings.threads}
+    budget = budget_of(settings.preset_for(name))
+    defaults: dict[str, Any] = {"budget": budget, "threads": settings.threads}
     try:
         return Model(name, report=report, **{**defaults, **given})
     except BudgetError as error:
@@ -174,11 +192,21 @@ def config_path() -> Path:
 def _read_document() -> tomlkit.TOMLDocument:
     path = config_path()
     try:
-        return tomlkit.parse(read_text(path, MB) if path.is_file() else "")
+        return _migrated(tomlkit.parse(read_text(path, MB) if path.is_file() else ""))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check its folder.") from None
     except (TOMLKitError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}. Mend or delete it.") from None
+
+
+def _migrated(document: tomlkit.TOMLDocument) -> tomlkit.TOMLDocument:
+    """Version 1 kept the last model's budget as `preset`, where it bound every model."""
+    if document.get("version") == 1:
+        document["version"] = VERSION
+        if "preset" in document:
+            model = _preset_key(str(document.get("model", DEMO)))
+            document["presets"] = {model: document.pop("preset").unwrap()}
+    return document
 
 
 def load_settings() -> Settings:
@@ -195,11 +223,22 @@ def load_settings() -> Settings:
 def remember(changes: dict[str, Any]) -> None:
     """Changes only these keys, keeping the user's comments and another window's choices."""
     document = _read_document()
-    document.setdefault("version", VERSION)
     for key, value in changes.items():
         if value is None:
             document.pop(key, None)
         else:
             document[key] = value
+    _write_document(document)
+
+
+def remember_preset(model: str, preset: str) -> None:
+    """Changes the budget of one model, keeping those that another window has chosen for others."""
+    document = _read_document()
+    document.setdefault("presets", {})[model] = preset
+    _write_document(document)
+
+
+def _write_document(document: tomlkit.TOMLDocument) -> None:
+    document.setdefault("version", VERSION)
     with replacing(config_path(), make_folder=True) as partial:
-        partial.write_text(tomlkit.dumps(document), encoding="utf-8", errors="replace")
+        partial.write_text(tomlkit.dumps(document), encoding="utf-8", errors="replace", newline="")

@@ -10,7 +10,7 @@ from textual.widgets import OptionList, Static
 
 from k3tui.screens.dialogs import Dialog, plain
 from k3tui.sessions.conversation import Conversation
-from k3tui.sessions.costs import branch_cost
+from k3tui.sessions.costs import alternative_cost
 from k3tui.sessions.turns import Turn
 
 _TOKENS_BEFORE = 36  # that are shown around the chosen one
@@ -85,7 +85,7 @@ class AlternativeScreen(Dialog[tuple[int, int]]):
         score = self._tokens[self._place].score
         if score and index is not None:
             reply = [*self._turn.token_ids[: self._place], score.alternatives[index][0]]
-            cost = branch_cost(self._conversation, self._turn, reply)
+            cost = alternative_cost(self._conversation, self._turn, reply)
             self.query_one("#detail", Static).update(f"Going on from it: {cost}")
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:

@@ -2,16 +2,20 @@
 
 import socket
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from k3tui.config import Settings, budget_of, open_model, remember
+from k3tui.catalog.known import remember_folder
+from k3tui.catalog.names import short_name
+from k3tui.config import Settings, budget_of, open_model, remember, remember_preset
 from k3tui.errors import K3Error, OutputError, UsageError
 from k3tui.generation.events import Notice, Sweep
-from k3tui.model import PRESETS, Model, Sameness
-from k3tui.reporter import Report
+from k3tui.library.tasks import Tasks
+from k3tui.model import PRESETS, Model, Sameness, model_folder
+from k3tui.reporter import Report, Reporter
 from k3tui.sessions.conversation import Conversation, current_setup
 from k3tui.sessions.mentions import attached, attached_images
 from k3tui.sessions.processes import WorkProcess, delete_session, work_processes
@@ -20,14 +24,14 @@ from k3tui.sessions.runner import OnExit, OpenSession, SessionEvent, SessionRunn
 from k3tui.sessions.session import Session
 from k3tui.sessions.store import SessionStore
 from k3tui.sessions.tabs import Tabs
-from k3tui.sessions.turns import Setup, context_length
+from k3tui.sessions.turns import Queued, Setup, context_length
+from k3tui.units import plural
 from k3tui.widgets.readings import Monitor
 
 if TYPE_CHECKING:
     from k3tui.server.access import Access
     from k3tui.server.embedded import EmbeddedServer
 
-AWAITING = "This session has another model, which opens once the other work has ended."
 _OF_ANY_MODEL = {"budget", "threads"}  # other options belong to the model they were given with
 _OPTIONAL = {*_OF_ANY_MODEL, "mirrors", "draft"}  # a model opens the same without these
 
@@ -47,7 +51,9 @@ class Controller:
         self.listener: Callable[[SessionEvent], None] = lambda _: None  # called from any thread
         self.monitor: Monitor | None = None
         self.server: EmbeddedServer | None = None
-        self.awaited: str | None = None  # the shown session's model, while another is at work
+        self.tasks = Tasks()
+        self._given_models: dict[int, str] = {}  # by session: those chosen in this window
+        self._opened_with: dict[str, Any] | None = None  # the options of the last model to open
         self._closing = threading.Lock()
         self._closed = False
         try:
@@ -81,8 +87,9 @@ class Controller:
 
     @property
     def conversation(self) -> Conversation:
-        if self.awaited:
-            raise UsageError(AWAITING)
+        wanted = self.wanted_model()
+        if wanted and self.model:
+            raise UsageError(f"{short_name(wanted)} is not open. Sending opens it.")
         return self.runner.conversation(self.shown)
 
     @property
@@ -103,21 +110,21 @@ class Controller:
         path = self.session.path
         return self.shown.reply_to(path[-1]) if path else None
 
-    def send(self, text: str) -> None:
-        """Queues a prompt, with the files that it names. It waits for the runner's `start`."""
-        if self.awaited:
-            raise UsageError(AWAITING)
-        session, settings = self.session, self.session_settings
-        files = attached(text)
-        images = attached_images(text, settings.image_tokens)
-        if self.model:
-            for image in images:
-                self.model.vision.ids(image)  # so that a bad one is refused now, not in its turn
+    def read_prompt(self, text: str, earlier: Queued | None = None) -> Queued:
+        """A prompt with the files that it names, which may take long. It is not queued yet."""
+        files = attached(text, earlier.attached if earlier else "")
+        images = attached_images(text, self.session_settings.image_tokens, earlier)
+        return Queued(earlier.id if earlier else 0, text, files, images)
+
+    def enqueue(self, prompt: Queued) -> None:
+        """Queues a prompt, in its old place if it had one. It waits for the runner's `start`."""
+        session = self.session
         with session.transaction():
-            if not session.path:
+            if not session.path and not session.queue:
                 session.use_model(self.runner.model_name, "", "")
-            session.keep_settings(settings.for_session())
-            session.enqueue(text, files, images=images)
+            session.keep_settings(self.session_settings.for_session())
+            instead_of = prompt if prompt.id else None
+            session.enqueue(prompt.text, prompt.attached, instead_of, prompt.images)
 
     def holding_queue(self) -> AbstractContextManager[None]:
         return self.runner.holding_queue(self.shown)
@@ -140,9 +147,14 @@ class Controller:
     def change(self, **changes: Any) -> None:
         """Changes settings, and remembers them if it can. Sessions keep those that they have."""
         self.runner.settings = self.settings.changed(changes)
-        try:
-            if changes:
+        if changes:
+            with self._remembering():
                 remember(changes)
+
+    @contextmanager
+    def _remembering(self) -> Iterator[None]:
+        try:
+            yield
         except K3Error as error:
             self.notices.append(f"That choice will not be remembered. {error}")
 
@@ -150,24 +162,30 @@ class Controller:
         self.session.keep_settings(self.session.settings | changes)
 
     def set_preset(self, preset: str) -> None:
-        """Sets the memory budget to a preset's name, or a size."""
+        """Sets the open model's budget to a preset's name or a size, and remembers that."""
         if self.model:
             self.model.set_budget(budget_of(preset))
         self.runner.model_options.pop("budget", None)
-        self.change(preset=preset)
+        self._remember_preset(self.runner.model_name, preset)
+
+    def _remember_preset(self, name: str, preset: str) -> None:
+        presets = self.settings.presets | {name: preset}
+        self.runner.settings = replace(self.settings, presets=presets)
+        with self._remembering():
+            remember_preset(name, preset)
 
     # ---- Sessions ----
 
     def new_session(self, mode: str | None = None) -> None:
         session = self.session
-        if session.path or session.title or session.queue:
-            self._show(self.store.create(self.runner.model_name))
+        if session.path or session.title or session.queue or session.refused:
+            self.tabs.show(self.store.create(self.runner.model_name))
         own = {key: value for key, value in self.session.settings.items() if key != "mode"}
         self.session.keep_settings(own | {"mode": mode} if mode else own)
 
     def open_session(self, id_: int) -> None:
         tab = self.tabs.get(id_)
-        self._show(tab.opened.session if tab and tab.opened else self.store.open(id_))
+        self.tabs.show(tab.opened.session if tab and tab.opened else self.store.open(id_))
         if id_ != self.session.id:
             self.notices.append("That session is open in another k3tui, so this is a copy of it.")
 
@@ -183,15 +201,11 @@ class Controller:
         if tab and tab.pending:
             raise UsageError("That session has a reply in progress. Open it and press Esc first.")
         if id_ == self.session.id:
-            self._show(self.store.create(self.runner.model_name))
+            self.tabs.show(self.store.create(self.runner.model_name))
         if tab:
             self.tabs.release(tab)
         delete_session(self.store, id_)
         self.tabs.remove(id_)
-
-    def _show(self, session: Session) -> None:
-        self.tabs.show(session)
-        self.awaited = None
 
     def tick(self) -> None:
         """Releases sessions whose work has ended, and publishes the rest. Call it often."""
@@ -210,38 +224,75 @@ class Controller:
     def model(self) -> Model | None:
         return self.runner.model
 
-    def forget_options(self) -> None:
+    @property
+    def open_model(self) -> Model:
+        return self.runner.need_model()
+
+    @property
+    def model_name(self) -> str:
+        """The model of the shown session's next reply, which need not be open."""
+        model = self.model
+        return self.wanted_model() or (model.name if model else self.runner.model_name)
+
+    def give_model(self, session: Session, name: str) -> None:
+        """Has a model generate a session's next reply. An empty one takes whichever is open."""
+        if session.path or session.queue:
+            self._given_models[session.id] = name
+
+    def wanted_model(self, session: Session | None = None) -> str | None:
+        """The model of a session, by default the shown one, if that is not the one that is open."""
+        session, model = session or self.session, self.model
+        name = self._given_models.get(session.id, session.model)
+        if not (session.path or session.queue) or (model and model.name == name):
+            return None
+        if not model or name != session.model:
+            return name
+        weights = session.compare_weights(model)
+        moved = weights is Sameness.UNKNOWN and not Path(name).exists()
+        return None if weights is Sameness.SAME or moved else name
+
+    def startable(self) -> list[OpenSession]:
+        """The open sessions whose work needs no other model than the open one."""
+        return [opened for opened in self.runner.sessions if not self.wanted_model(opened.session)]
+
+    def load(self, name: str, report: Report) -> None:
+        """Opens a model in place of the open one, which stays or comes back if that fails.
+
+        The old one is closed first, since the budget does not hold two.
+        """
+        runner, options = self.runner, self._opened_with
+        previous = self.model.name if self.model else None
+        if options is not None and name != runner.model_name:
+            self._forget_options()
+        try:
+            if previous:  # so that a mistyped name unpins nothing
+                model_folder(name, Reporter(report), configured="config" in runner.model_options)
+            self._open(name, report)
+        except Exception:
+            if previous and options is not None:
+                runner.model_name, runner.model_options = previous, options
+                if not self.model and previous != name:
+                    with suppress(K3Error):
+                        self._open(previous, report)
+            raise
+
+    def _forget_options(self) -> None:
         """Drops the command line's options that were meant for one model, before another opens."""
         options = self.runner.model_options
         self.runner.model_options = {key: options[key] for key in options.keys() & _OF_ANY_MODEL}
 
-    def wanted_model(self) -> str | None:
-        """The shown session's model, if that is not the one that is open."""
-        session, model = self.session, self.model
-        if not (session.path or session.queue) or (model and model.name == session.model):
-            return None
-        weights = session.compare_weights(model) if model else Sameness.DIFFERENT
-        moved = weights is Sameness.UNKNOWN and not Path(session.model).exists()
-        return None if weights is Sameness.SAME or moved else session.model
-
-    def await_model(self) -> str | None:
-        """The model to open for the shown session, unless other work is using the open one."""
-        self.awaited = self.wanted_model() if self.model else None
-        return None if self.runner.replies else self.wanted_model()
-
-    def load(self, name: str, report: Report) -> None:
-        """Opens a model. The old one is closed first, since the budget does not hold two."""
+    def _open(self, name: str, report: Report) -> None:
         runner = self.runner
         runner.model_name = name
-        self.awaited = None
         self.monitor = None
         runner.close_model()
-        given = runner.model_options
+        self._opened_with = given = runner.model_options
         model = open_model(name, self.settings, given, report)
         if model.name != self.settings.model and not given.keys() - _OPTIONAL:
             self.change(model=model.name)
+        remember_folder(model.name)
         if given.get("budget") in PRESETS:
-            self.change(preset=given["budget"])
+            self._remember_preset(model.name, given.pop("budget"))
         _ = model.default_sampling  # so that a fault in its file is among these notices
         self.notices += model.take_notices()
         self.monitor = Monitor(model)
@@ -256,6 +307,11 @@ class Controller:
         self.server = EmbeddedServer(listener, access)
         self.server.follow(self.model, self.runner.worker)
         self.notices.append(f"Serving at {self.server.url} until this window closes.")
+
+    @property
+    def clients(self) -> int:
+        """The server's requests that are waiting or running."""
+        return len(self.server.clients()) if self.server else 0
 
     def stop_serving(self) -> None:
         server, self.server = self.server, None
@@ -309,7 +365,7 @@ class Controller:
         runner, record = self.runner, process.record
         if process.unfinished:
             if record.model != runner.model_name and self.model:
-                self.forget_options()
+                self._forget_options()
             runner.model_name = record.model
             runner.model_options = record.model_options | runner.model_options
         for task in record.tasks:
@@ -321,6 +377,9 @@ class Controller:
                         session.cancel_all()
                     if task.ended:
                         self.notices.append(task.outcome)
+                    if session.refused:
+                        count = plural(len(session.refused), "queued prompt")
+                        self.notices.append(f"“{task.title}” has {count} that could not be sent.")
         process.remove()
         runner.publish()
 
@@ -334,6 +393,7 @@ class Controller:
 
     def close(self) -> None:
         """Waits until replies have stopped and saved their States."""
+        self.tasks.close()
         self.begin_closing("pause")
         with self._closing:
             if not self._closed:

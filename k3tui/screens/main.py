@@ -1,8 +1,7 @@
 """The main screen: it draws the open session, and turns keys into calls on the Controller."""
 
 import asyncio
-import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial, wraps
@@ -18,26 +17,31 @@ from textual.screen import Screen
 from textual.widgets import OptionList, Static
 
 from k3tui.catalog.names import short_name
+from k3tui.chat.attachments import attach
 from k3tui.errors import K3Error, UsageError
 from k3tui.screens.alternatives import AlternativeScreen
 from k3tui.screens.commands import COMMANDS, HELP_HINT, SEARCH_HINTS, key_hints
-from k3tui.screens.controller import AWAITING, Controller
+from k3tui.screens.controller import Controller
 from k3tui.screens.dial import DialScreen
 from k3tui.screens.dialogs import ChoiceDialog, ConfirmDialog, ErrorDialog, ask, showing_errors
 from k3tui.screens.editor import edit_externally
 from k3tui.screens.greeting import greeting
 from k3tui.screens.help import HelpScreen
-from k3tui.screens.models import ModelScreen
+from k3tui.screens.price import ask_deadline, set_deadline
 from k3tui.screens.queue import QueueScreen
+from k3tui.screens.sending import Sender
 from k3tui.screens.serving import manage_server
 from k3tui.screens.sessions import SessionScreen, export_session
 from k3tui.screens.settings import SettingsScreen
 from k3tui.screens.slash import complete_command, parse_command
+from k3tui.screens.switching import ModelSwitcher
 from k3tui.screens.system_prompts import SystemPromptScreen, resolve_system_prompt
 from k3tui.screens.turns import EditScreen, TurnScreen
 from k3tui.screens.variants import VARIANTS, VariantScreen
+from k3tui.sessions.context import ContextFullError
 from k3tui.sessions.conversation import resolve_thinking
-from k3tui.sessions.costs import branch_cost, edit_cost, preview, reencode_cost
+from k3tui.sessions.costs import branch_cost, edit_cost, message_cost, preview, reencode_cost
+from k3tui.sessions.deadline import format_deadline
 from k3tui.sessions.mentions import attached
 from k3tui.sessions.replies import LONG_SECONDS
 from k3tui.sessions.runner import (
@@ -46,7 +50,6 @@ from k3tui.sessions.runner import (
     ReplyFinished,
     SessionEvent,
     TokenStored,
-    explain,
 )
 from k3tui.sessions.turns import Turn
 from k3tui.text import one_line, printable
@@ -58,6 +61,7 @@ from k3tui.widgets.prompt_box import PromptBox
 from k3tui.widgets.queue import QueuedPrompts
 from k3tui.widgets.sidebar import Sidebar
 from k3tui.widgets.status_line import StatusLine
+from k3tui.widgets.task_line import TaskLine
 from k3tui.widgets.transcript.fences import split_code
 from k3tui.widgets.transcript.transcript import Transcript
 
@@ -77,20 +81,22 @@ class _BusyError(Exception):
 
 def _dialog_action(
     action: Callable[Concatenate["MainScreen", P], Coroutine[Any, Any, None]],
-) -> Callable[Concatenate["MainScreen", P], None]:
+) -> Callable[Concatenate["MainScreen", P], Coroutine[Any, Any, None]]:
     """Runs an action in a Textual worker so that it can await dialogs, and shows its errors."""
 
     @wraps(action)
-    def start(screen: "MainScreen", /, *args: P.args, **kwargs: P.kwargs) -> None:
+    async def start(screen: "MainScreen", /, *args: P.args, **kwargs: P.kwargs) -> None:
         async def run() -> None:
+            await screen.sender.settled()
             with showing_errors(screen.app):
                 try:
                     await action(screen, *args, **kwargs)
-                except _BusyError:
-                    screen.notify("That must wait until the work ends. Esc stops it.")
+                except _BusyError as error:
+                    screen.notify(str(error))
             screen.redraw()
 
         screen.run_worker(run())
+        await asyncio.sleep(0)  # so that it begins before any key that was typed after its own
 
     return start
 
@@ -113,13 +119,6 @@ class MainScreen(Screen[None]):
         event: SessionEvent
 
     @dataclass
-    class LoadFinished(Message):
-        """The model called `name` is open, unless `error` says why not."""
-
-        name: str
-        error: str = ""
-
-    @dataclass
     class ActivityChanged(Message, bubble=True):
         """Carries a word for the terminal's title, and any text for a desktop notification."""
 
@@ -139,8 +138,10 @@ class MainScreen(Screen[None]):
         self.prompt = PromptBox()
         self.footer = Footer()
         self._first_model = model
-        self._loading: tuple[str, float] | None = None  # the task, and the fraction that is done
-        self._cost = ""  # of sending the draft
+        self.switcher = ModelSwitcher(self)
+        self.sender = Sender(self)
+        self._cost = ""  # of sending the draft, or why that would fail
+        self._sendable = True
         self._redraw_scheduled = False
         self._save_scheduled = False
         self._quitting_explained = False
@@ -154,6 +155,7 @@ class MainScreen(Screen[None]):
                 yield self.transcript
             yield self.notices
             yield self._queued
+            yield TaskLine(self.controller.tasks)
             yield self.status
             yield self.prompt
         yield self.footer
@@ -165,7 +167,7 @@ class MainScreen(Screen[None]):
         self.prompt.slash_completer = self._complete_command
         self.app.set_class(not self.controller.settings.panel, "-no-panel")
         self._restore_draft()
-        self.load(self._first_model)
+        self.switcher.load(self._first_model)
         self.set_interval(_TICK_SECONDS, self.tick)
 
     def on_unmount(self) -> None:
@@ -175,11 +177,19 @@ class MainScreen(Screen[None]):
     @property
     def busy(self) -> bool:
         """Whether a model is loading, or the shown session has work in progress."""
-        return self._loading is not None or self.controller.busy
+        return bool(self.switcher.loading or self.sender.held) or self.controller.busy
 
     def _require_idle(self) -> None:
-        if self.busy:
-            raise _BusyError
+        if self.switcher.loading:
+            raise _BusyError("That must wait until the model has opened.")
+        if self.controller.busy:
+            raise _BusyError("That must wait until this session's reply ends. Esc stops it.")
+
+    async def _require_model(self) -> None:
+        """Opens the idle session's model, if it is not the one that is open."""
+        self._require_idle()
+        if not await self.switcher.open_wanted():
+            raise _BusyError(f"That needs {short_name(self.controller.model_name)} to be open.")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "stop":  # during a search, Esc closes the search
@@ -208,7 +218,7 @@ class MainScreen(Screen[None]):
             self.panel.show(monitor.read() if monitor else None, controller.context)
             self._draw_status()
         self.sidebar.show(controller.tabs, controller.server)
-        self._queued.show(controller.session.queue, self._note_above_status())
+        self._queued.show(controller.session, self._deadline_note(), self._note_above_status())
         self._draw_footer()
         while controller.notices:
             self.notices.add(controller.notices.pop(0))
@@ -216,7 +226,9 @@ class MainScreen(Screen[None]):
 
     def _draw_heading(self) -> None:
         controller = self.controller
-        model = short_name(controller.model.name) if controller.model else ""
+        model = short_name(self.switcher.opening or controller.model_name)
+        if not self.switcher.loading and (controller.wanted_model() or not controller.model):
+            model += " (not open)"
         parts = [model, controller.setup.mode, controller.session.title]
         about = Content.styled(" · ", MUTED).join(Content(one_line(p)) for p in parts if p)
         badge = (" k3tui ", "bold $background on $primary")
@@ -235,16 +247,23 @@ class MainScreen(Screen[None]):
     def _draw_status(self) -> None:
         controller = self.controller
         reply = controller.reply
-        if self._loading:
-            task, fraction = self._loading
+        loading, wanted = self.switcher.loading, controller.wanted_model()
+        if loading:
+            task, fraction = loading
             if fraction:
                 self.status.show(f"{task} {fraction:.0%}", fraction)
             else:
                 self.status.show(f"{task}…")
-        elif not reply and controller.awaited:
-            self.status.show(AWAITING)
+        elif self.sender.reading:
+            self.status.show("Reading the prompt and its attachments…")
+        elif not reply and wanted and controller.session.pending:
+            self.status.show(f"{short_name(wanted)} opens once the other work has ended")
+        elif not reply and wanted:
+            self.status.show(f"Sending opens {short_name(wanted)}. F6 chooses another model")
         elif not reply:
             self.status.show("" if self.busy else self._cost)
+        elif reply.progress.waiting and controller.clients:
+            self.status.show("Waiting for its turn: the server's clients have the sweep")
         elif reply.progress.waiting and not all(
             r.progress.waiting for r in controller.runner.replies
         ):
@@ -260,8 +279,12 @@ class MainScreen(Screen[None]):
         if self.prompt.completions:
             return one_line(f"Tab completes: {' · '.join(self.prompt.completions[:40])}")
         if self.busy and self.prompt.text and self._cost:
-            return one_line(f"Enter queues it: {self._cost}")
+            return one_line(f"Enter queues it: {self._cost}" if self._sendable else self._cost)
         return ""
+
+    def _deadline_note(self) -> str:
+        deadline = self.controller.session.deadline
+        return f"Answer by {format_deadline(deadline)}" if deadline else ""
 
     def _explain_quitting(self) -> None:
         """Says what quitting would do, at this window's first long reply."""
@@ -306,7 +329,10 @@ class MainScreen(Screen[None]):
     def _complete_command(self, draft: str) -> list[str]:
         if not self.controller.setup.chat:
             return []
-        return complete_command(draft, {"system": self.controller.settings.system_prompts})
+        choices: dict[str, Iterable[str]] = {"system": self.controller.settings.system_prompts}
+        if draft.startswith(("/model ", "/retry-with ")):  # only then, since this reads folders
+            choices["models"] = choices["retry_with"] = self.switcher.known_names()
+        return complete_command(draft, choices)
 
     def _names_command(self, draft: str) -> bool:
         """Whether Enter would treat the draft as a command, even as a mistyped one."""
@@ -343,22 +369,29 @@ class MainScreen(Screen[None]):
         self._update_cost()
 
     def save_draft(self) -> None:
-        self.controller.keep_draft(self.prompt.draft)
+        self.controller.keep_draft("\n".join(filter(None, [*self.sender.held, self.prompt.draft])))
 
     def _restore_draft(self) -> None:
         self.prompt.set_value(self.controller.session.draft)
 
     def cost_of(self, text: str, instead_of: Turn | None = None) -> str:
         """Describes the tokens and time that sending `text` would take, or why it would fail."""
-        path = self.controller.session.path
+        return self._preview(text, instead_of)[0]
+
+    def _preview(self, text: str, instead_of: Turn | None = None) -> tuple[str, bool]:
+        """Returns that description, and whether the text can be sent as it is."""
+        controller = self.controller
+        path = controller.session.path
         can_continue = bool(path) and path[-1].can_continue
-        if not self.controller.model or not (text or can_continue):
-            return ""
+        if not controller.model or controller.wanted_model() or not (text or can_continue):
+            return "", True
         try:
-            queued = bool(self.controller.shown.replies)
-            return preview(self.controller.conversation, text, instead_of, queued=queued)
+            queued = bool(controller.shown.replies)
+            return preview(controller.conversation, text, instead_of, queued=queued), True
+        except ContextFullError as error:
+            return error.summary, False
         except K3Error as error:
-            return str(error)
+            return str(error), False
 
     def _update_cost(self) -> None:
         if self.prompt.text or not self.busy:
@@ -367,9 +400,9 @@ class MainScreen(Screen[None]):
     @work(thread=True, exclusive=True, group="estimate")
     def _estimate_cost(self, text: str) -> None:
         """Estimates the draft's cost in a thread, since tokenizing a long paste is slow."""
-        cost = "" if self._names_command(text) else self.cost_of(text)
+        described = ("", True) if self._names_command(text) else self._preview(text)
         if text == self.prompt.value:
-            self._cost = cost
+            self._cost, self._sendable = described
 
     @_dialog_action
     async def action_editor(self) -> None:
@@ -383,36 +416,26 @@ class MainScreen(Screen[None]):
     def on_prompt_box_sent(self, event: PromptBox.Sent) -> None:
         if self._names_command(event.text):
             self._run_command(event.text)
-            return
-        session = self.controller.session
-        if not event.text and (session.pending or not session.path):
-            return
-        try:
-            self.controller.send(event.text)
-        except K3Error as error:
-            self.prompt.set_value("\n".join(filter(None, [event.text, self.prompt.value])))
-            self.app.push_screen(ErrorDialog(error))
-        self.save_draft()
-        self._start_pending()
+        else:
+            self.sender.send(event.text)
 
     def _start_pending(self, opened: OpenSession | None = None) -> None:
         """Starts a session's pending replies, unless a model is loading. Default: the shown one."""
         opened = opened or self.controller.shown
-        if opened.pending and not self._loading:
+        if opened.pending and not self.switcher.loading and opened in self.controller.startable():
             try:
                 self.controller.runner.start(opened)
                 self.post_message(self.ActivityChanged("generating"))
             except K3Error as error:
-                self._stop(opened)
+                self.stop(opened)
                 self.app.push_screen(ErrorDialog(error))
         self._cost = ""
         self.redraw(to_end=opened is self.controller.shown)
 
-    def _start_all_pending(self) -> None:
+    def start_all_pending(self) -> None:
         """Starts the pending replies of every open session that is not waiting for its model."""
-        awaiting_model = self.controller.shown if self.controller.awaited else None
-        for opened in self.controller.runner.sessions:
-            if opened.pending and opened is not awaiting_model:
+        for opened in self.controller.startable():
+            if opened.busy:
                 self._start_pending(opened)
         self.redraw()
 
@@ -421,7 +444,7 @@ class MainScreen(Screen[None]):
         self.controller.conversation.request_reply(samples=samples)
         self._start_pending()
 
-    def _stop(self, *sessions: OpenSession) -> None:
+    def stop(self, *sessions: OpenSession) -> None:
         """Stops these sessions' replies. Their queued prompts go back into their drafts."""
         self.save_draft()
         draft = self.controller.session.draft
@@ -433,11 +456,11 @@ class MainScreen(Screen[None]):
         self.redraw()
 
     def action_stop(self) -> None:
-        self._stop(self.controller.shown)
+        self.stop(self.controller.shown)
 
     def action_stop_all(self) -> None:
         if self.controller.runner.working:
-            self._stop(*self.controller.runner.sessions)
+            self.stop(*self.controller.runner.sessions)
 
     def action_interrupt(self) -> None:
         """Handles Ctrl+C: copies the selection if there is one, or else stops the reply."""
@@ -452,27 +475,37 @@ class MainScreen(Screen[None]):
     @_dialog_action
     async def action_answer_now(self) -> None:
         turn = self._last_turn()
-        conversation = self.controller.conversation
         if self.controller.reply and turn.setup.chat and not turn.answer:
             self.controller.runner.answer_now(self.controller.shown)
         elif turn.thinking:  # it was stopped, or reached the token limit
-            self._require_idle()
-            conversation.ensure_vocabulary()
-            conversation.request_reply()
+            await self._require_model()
+            if not await self.sender.fit(partial(branch_cost, turn=turn, place=None)):
+                return
+            self.controller.conversation.request_reply()
             self.controller.runner.answer_now(self.controller.shown)
             self._start_pending()
         else:
             self.notify("The model is not reasoning.")
 
     @_dialog_action
+    async def action_answer_by(self, time: str = "") -> None:
+        """Sets the time by which this session's replies, present and to come, are answered."""
+        if not self.controller.setup.chat:
+            raise UsageError("Only a chat has reasoning to end in time. F8 starts one.")
+        if time:
+            set_deadline(self.controller.session, time)
+        else:
+            await ask_deadline(self.app, self.controller.session)
+
+    @_dialog_action
     async def action_queue(self) -> None:
         session = self.controller.session
         with self.controller.holding_queue():
-            if session.queue:
-                await ask(self.app, QueueScreen(session, self.cost_of))
+            if session.queue or session.refused:
+                await ask(self.app, QueueScreen(session, self.cost_of, self.sender.replace))
             else:
                 self.notify("Nothing is queued. What you send during a reply waits here.")
-        self._start_pending()
+        self.switcher.resume()
 
     # ---- Events from other threads ----
 
@@ -505,14 +538,14 @@ class MainScreen(Screen[None]):
         error = event.error if opened is self.controller.shown else f"In “{title}”: {event.error}"
         if opened:
             retry = partial(self._restart_failed, opened)
-            self._offer_retry(error, retry, partial(self._stop, opened))
+            self._offer_retry(error, retry, partial(self.stop, opened))
         else:  # it was cancelled and released meanwhile, so there is nothing to retry
             self.app.push_screen(ErrorDialog(error))
 
     def _restart_failed(self, opened: OpenSession) -> None:
         model = self.controller.model
-        if model and not self._loading and model.files_changed():
-            self.load(model.name)
+        if model and not self.switcher.loading and model.files_changed():
+            self.switcher.load(model.name)
         else:
             self._start_pending(opened)
 
@@ -527,8 +560,8 @@ class MainScreen(Screen[None]):
             activity = "generating"
         self.post_message(self.ActivityChanged(activity, notification))
         self.redraw()
-        if controller.awaited:
-            self._resume()
+        if controller.session.pending and controller.wanted_model():
+            self.switcher.resume()
 
     def _offer_retry(
         self, error: str, retry: Callable[[], None], give_up: Callable[[], None]
@@ -545,6 +578,10 @@ class MainScreen(Screen[None]):
     @_dialog_action
     async def action_retry(self) -> None:
         await self._retry(self._prepare_to_branch())
+
+    @_dialog_action
+    async def action_retry_with(self, name: str = "") -> None:
+        await self._retry_with(self._last_turn(), name)
 
     @_dialog_action
     async def action_variants(self) -> None:
@@ -572,6 +609,7 @@ class MainScreen(Screen[None]):
         self._prepare_to_branch()
         actions: dict[str, Callable[[Turn], Awaitable[object]]] = {
             "retry": self._retry,
+            "retry_with": self._retry_with,
             "edit": self._edit_prompt,
             "branch": self._branch_after,
             "alternatives": self._branch_at_token,
@@ -589,36 +627,49 @@ class MainScreen(Screen[None]):
         return self.controller.session.path[-1]
 
     def _prepare_to_branch(self) -> Turn:
-        """Re-encodes the idle session if another model made it, and returns its last turn."""
+        """Returns the last turn of a session that must be idle."""
         self._require_idle()
-        if self.controller.session.path and self.controller.model:
-            self.controller.conversation.ensure_vocabulary()
         return self._last_turn()
 
     async def _retry(self, turn: Turn, samples: int | None = None) -> bool:
-        """Generates a turn's reply again. Returns False if the user declines the prefill's cost."""
-        conversation = self.controller.conversation
-        cost = branch_cost(conversation, turn)
-        if cost.new > 1:
-            message = f"No State is saved at the end of that prompt, so it costs {cost}."
-            if not await ask(self.app, ConfirmDialog("A recompute", message, "Retry")):
-                return False
-        conversation.retry(turn)
+        """Generates a turn's reply again. Returns False if the user declines its cost."""
+        await self._require_model()
+        cost = await self.sender.fit(partial(branch_cost, turn=turn))
+        if not cost:
+            return False
+        controller = self.controller
+        if cost.new <= 1:
+            lead_in = ""
+        elif turn.model in ("", controller.model_name):
+            lead_in = "No State is saved at the end of that prompt, so it costs"
+        else:
+            lead_in = f"{short_name(controller.model_name)} must first read the conversation:"
+        if not await self.sender.agree(cost, lead_in, "Retry", samples):
+            return False
+        controller.conversation.retry(turn)
         self._generate(samples)
         return True
 
+    async def _retry_with(self, turn: Turn, name: str = "") -> None:
+        await self.switcher.switch(name, "Retry with", partial(self._retry, turn))
+
     async def _edit_prompt(self, turn: Turn) -> None:
+        await self._require_model()
         cost = partial(self.cost_of, instead_of=turn)
         text = await ask(self.app, EditScreen("Edit: this starts a new branch", turn.typed, cost))
         if text:
             self.prompt.sent_prompts.append(text)
+            files = await asyncio.to_thread(attached, text, turn.files)
             conversation = self.controller.conversation
-            files = attached(text, turn.files)
-            images = conversation.images_in(text, turn)
-            conversation.say(text, turn.setup, turn.seed, turn, files, images)
-            self._generate()
+            images, setup = conversation.images_in(text, turn), conversation.setup_like(turn)
+            whole = attach(text, [files])
+            costing = partial(message_cost, text=whole, setup=setup, instead_of=turn, images=images)
+            if await self.sender.fit(costing, slow=True):
+                self.controller.conversation.say(text, setup, turn.seed, turn, files, images)
+                self._generate()
 
     async def _edit_reply(self, turn: Turn) -> None:
+        await self._require_model()
         conversation = self.controller.conversation
         reply = turn.answer or turn.reasoning
         if not reply:
@@ -626,8 +677,8 @@ class MainScreen(Screen[None]):
         heading = "Edit the reply: it goes on from your text, as a new branch"
         cost = partial(edit_cost, conversation, turn)
         text = await ask(self.app, EditScreen(heading, reply, cost))
-        if text:
-            conversation.edit_reply(turn, text)
+        if text and await self.sender.fit(partial(edit_cost, turn=turn, text=text)):
+            self.controller.conversation.edit_reply(turn, text)
             self._generate()
 
     async def _branch_after(self, turn: Turn) -> None:
@@ -635,9 +686,13 @@ class MainScreen(Screen[None]):
 
     async def _branch_at_token(self, turn: Turn) -> None:
         """Lets the user replace one token of a reply, and generates the rest from there."""
+        if self.controller.wanted_model():
+            await self._require_model()
         conversation = self.controller.conversation
-        if not turn.tokens or conversation.has_other_vocabulary:
-            raise UsageError("This model has generated nothing in that turn. Press Enter to begin.")
+        if not turn.tokens:
+            raise UsageError("That reply has no token yet. Press Enter to begin it.")
+        if not conversation.composer.is_own(turn):
+            raise UsageError("That reply has another model's tokens. Choose that model with F6.")
         chosen = await ask(self.app, AlternativeScreen(conversation, turn))
         if chosen:
             self._require_idle()
@@ -686,12 +741,13 @@ class MainScreen(Screen[None]):
     @_dialog_action
     async def action_new_session(self) -> None:
         controller = self.controller
-        mode = controller.setup.mode if controller.model else None
+        is_open = controller.model and not controller.wanted_model()
+        mode = controller.setup.mode if is_open else None
         self._change_session(partial(controller.new_session, mode))
 
     @_dialog_action
     async def action_switch_mode(self) -> None:
-        self._switch_mode("continuation" if self.controller.setup.chat else "chat")
+        self.start_session("continuation" if self.controller.setup.chat else "chat")
 
     @_dialog_action
     async def action_sessions(self) -> None:
@@ -719,9 +775,9 @@ class MainScreen(Screen[None]):
     async def action_open(self, id_: int) -> None:
         await self._open_session(id_)
 
-    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+    async def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         """Opens the session that was clicked in the sidebar."""
-        self.action_open(int(event.option.id or 0))
+        await self.action_open(int(event.option.id or 0))
 
     def _change_session(self, change: Callable[[], None]) -> None:
         """Calls `change`, which shows another session, and swaps the drafts of the two."""
@@ -731,8 +787,8 @@ class MainScreen(Screen[None]):
         self._cost = ""
         self.redraw(to_end=True)
 
-    def _switch_mode(self, mode: str) -> None:
-        """Starts a session in `mode`, and carries the draft over to it."""
+    def start_session(self, mode: str | None = None) -> None:
+        """Starts a session, by default in the model's own mode, and carries the draft over."""
         draft = self.prompt.value
         self._change_session(partial(self.controller.new_session, mode))
         self.prompt.set_value(draft)
@@ -744,60 +800,13 @@ class MainScreen(Screen[None]):
         if not controller.tabs.get(id_):
             await asyncio.to_thread(controller.take_over_session, id_)
         self._change_session(partial(controller.open_session, id_))
-        self._resume()
-
-    def _resume(self) -> None:
-        """Loads the shown session's model if the open one is idle, and starts pending replies."""
-        if self._loading:
-            return
-        name = self.controller.await_model()
-        if name:
-            self.controller.forget_options()
-            self.load(name)
-        else:
-            self._start_all_pending()
+        self.switcher.resume()
 
     # ---- Models, memory and settings ----
 
     @_dialog_action
-    async def action_models(self) -> None:
-        controller = self.controller
-        current = controller.model.name if controller.model else None
-        name = await ask(self.app, ModelScreen(current, controller.store.models()))
-        if not name or name == current:
-            return
-        if self._loading or controller.runner.working:
-            raise _BusyError
-        if controller.model:  # with no model open, the shown session is the one that needs it
-            self._change_session(controller.new_session)
-        controller.forget_options()
-        self.load(name)
-
-    def load(self, name: str) -> None:
-        """Opens a model in the background, and then posts `LoadFinished`."""
-
-        def report(task: str, fraction: float) -> None:
-            self._loading = (task, fraction)
-
-        def run() -> None:
-            try:
-                self.controller.load(name, report)
-                self._post_from_thread(self.LoadFinished(name))
-            except Exception as failure:
-                self._post_from_thread(self.LoadFinished(name, explain(failure)))
-
-        report(one_line(f"Opening {name}", 60), 0)
-        # On quitting, Textual would wait for one of its own workers before restoring the terminal.
-        threading.Thread(target=run, name="k3tui-loader", daemon=True).start()
-        self.redraw(to_end=True)
-
-    def on_main_screen_load_finished(self, event: LoadFinished) -> None:
-        self._loading = None
-        if event.error:
-            give_up = partial(self._stop, *self.controller.runner.sessions)
-            self._offer_retry(event.error, partial(self.load, event.name), give_up)
-        else:
-            self._start_all_pending()
+    async def action_models(self, name: str = "") -> None:
+        await self.switcher.change(name)
 
     def action_dial(self) -> None:
         def closed(_: None) -> None:
@@ -836,11 +845,11 @@ class MainScreen(Screen[None]):
         prompt_changes = {key: changes.pop(key) for key in ("system", "thinking") if key in changes}
         mode = changes.pop("mode", None)
         if mode:
-            self._switch_mode(mode)
+            self.start_session(mode)
         controller.change_session_settings(**changes)
         if prompt_changes and controller.session.path and controller.setup.chat:
-            self._require_idle()
-            setup = replace(controller.setup, **prompt_changes)
+            await self._require_model()
+            setup = replace(controller.conversation.setup, **prompt_changes)
             if setup.thinking:
                 setup = replace(setup, thinking=resolve_thinking(setup.thinking, controller.model))
             message = (

@@ -1,40 +1,50 @@
 """The prompts that wait for a reply to end. None of them starts while this is open."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from textual import work
 from textual.binding import Binding
+from textual.content import Content
 from textual.widget import Widget
 from textual.widgets import OptionList
 
 from k3tui.screens.dialogs import Dialog, ask, plain, showing_errors
 from k3tui.screens.turns import EditScreen
-from k3tui.sessions.mentions import attached, attached_images
 from k3tui.sessions.session import Session
 from k3tui.sessions.turns import Queued
 from k3tui.text import one_line
 
 
 class QueueScreen(Dialog[None]):
-    """Lists a session's queued prompts, to edit or cancel. It closes when none is left."""
+    """Lists a session's refused and queued prompts, to edit or cancel, until none is left."""
 
     BINDINGS = [Binding("d,delete,backspace", "cancel_prompt")]
     heading = "Queued prompts: they wait until you close this"
     keys = "Enter edit · D cancel it · Esc close"
 
-    def __init__(self, session: Session, cost: Callable[[str], str]) -> None:
+    def __init__(
+        self,
+        session: Session,
+        cost: Callable[[str], str],
+        replace: Callable[[Queued, str], Awaitable[None]],
+    ) -> None:
         super().__init__()
         self._session = session
         self._cost = cost
+        self._replace = replace
+
+    @property
+    def _prompts(self) -> list[Queued]:
+        return [*self._session.refused, *self._session.queue]
 
     def body(self) -> Iterable[Widget]:
         yield OptionList()
 
     def on_mount(self) -> None:
-        self._list(len(self._session.queue) - 1)
+        self._list(len(self._prompts) - 1)
 
     def _list(self, highlighted: int) -> None:
-        rows = [plain(one_line(queued.summary, 68)) for queued in self._session.queue]
+        rows = list(map(_row, self._prompts))
         self.query_one(OptionList).set_options(rows).highlighted = highlighted
         if not rows:
             self.dismiss(None)
@@ -48,9 +58,7 @@ class QueueScreen(Dialog[None]):
         text = await ask(self.app, EditScreen("Edit a queued prompt", queued.text, self._cost))
         if text:
             with showing_errors(self.app):
-                max_tokens = self._session.settings.get("image_tokens")
-                images = attached_images(text, max_tokens, queued)
-                self._session.enqueue(text, attached(text, queued.attached), queued, images)
+                await self._replace(queued, text)
         self._list(event.option_index)
 
     def action_cancel_prompt(self) -> None:
@@ -63,5 +71,10 @@ class QueueScreen(Dialog[None]):
 
     def _queued_at(self, index: int) -> Queued | None:
         """The prompt in a row, or None if `k3tui stop` has emptied the queue since it was drawn."""
-        queue = self._session.queue
-        return queue[index] if index < len(queue) else None
+        prompts = self._prompts
+        return prompts[index] if index < len(prompts) else None
+
+
+def _row(queued: Queued) -> Content:
+    row = plain(one_line(queued.summary, 68))
+    return row + plain(f"\nNot sent. {queued.refusal}", "$text-error") if queued.refusal else row

@@ -91,6 +91,7 @@ _ADVANCED = {
         "Control tokens", "Whether typed text like <|open|> becomes the control token it spells."
     ),
     "mode": _Field("Mode", "A change of mode starts a new session."),
+    "drop_oldest": _Field("Full context", "Whether the oldest turns are left out without asking."),
     "image_tokens": _Field(
         "Image tokens",
         "An image is shrunk to take at most so many. Each is 28 x 28 pixels.",
@@ -100,6 +101,7 @@ _ADVANCED = {
 _FIELDS = _BASIC | _ADVANCED
 _CHOICES: dict[str, Mapping[str, object]] = {
     "allow_control": {"stay text": False, "allowed": True},
+    "drop_oldest": {"ask": False, "drop oldest": True},
     "mode": {mode: mode for mode in MODES},
     "thinking": {effort: effort for effort in THINKING},
 }

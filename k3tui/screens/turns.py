@@ -30,6 +30,7 @@ class TurnScreen(Dialog[TurnAction]):
 
     BINDINGS = [
         Binding("r", "choose('retry')"),
+        Binding("w", "choose('retry_with')"),
         Binding("e", "choose('edit')"),
         Binding("b", "choose('branch')"),
         Binding("a", "choose('alternatives')"),
@@ -41,8 +42,8 @@ class TurnScreen(Dialog[TurnAction]):
     ]
     heading = "Turns: whatever you do here, the old branch is kept"
     keys = (
-        "R retry · E edit · B branch after it · A alternatives · C copy\n"
-        "←→ other branches · V side by side · F to the end · Esc close"
+        "R retry · W retry with… · E edit · B branch after it · C copy\n"
+        "A alternatives · ←→ branches · V compare · F to the end · Esc close"
     )
 
     def __init__(self, session: Session) -> None:

@@ -15,7 +15,13 @@ from k3tui.generation.job import Job
 from k3tui.generation.logprobs import Score
 from k3tui.images.image import Image
 from k3tui.model import Model, new_seed
-from k3tui.request.images import Images, images_among, index_images, with_placeholders
+from k3tui.request.images import (
+    Images,
+    images_among,
+    index_images,
+    with_images,
+    with_placeholders,
+)
 from k3tui.request.messages import split_reasoning
 from k3tui.request.prompt import (
     History,
@@ -33,12 +39,24 @@ from k3tui.units import parse_integer
 
 
 class Composer:
-    """Translates between paths of turns, from a session's first on, and sequences of ids."""
+    """Translates between paths of turns, from a session's first on, and sequences of ids.
+
+    A path may mix the turns of several models. The ids of a path are those of its last turn's.
+    """
 
     def __init__(self, model: Model) -> None:
-        self._model = model
+        self.model = model
         self.vocabulary = model.tokenizer.digest if model.tokenizer else ""
         self.allow_control = False  # whether typed text may spell control tokens
+
+    def is_own(self, turn: Turn) -> bool:
+        """Whether this model can use a turn's ids. One vocabulary may have several chat formats."""
+        same_format = not turn.setup.chat or turn.fingerprint in ("", self.model.fingerprint)
+        return turn.vocabulary == self.vocabulary and same_format
+
+    def dropped(self, path: Sequence[Turn]) -> int:
+        """How many of the oldest turns this model went without, when it last had the path."""
+        return next((turn.dropped for turn in reversed(path) if self.is_own(turn)), 0)
 
     # ---- From turns to ids ----
 
@@ -63,7 +81,7 @@ class Composer:
         opening = self._encode([*_system(last.setup), Message("user", "")], last.setup)
         # Other chats with the same setup share the ids before the first message.
         points = list(opening.cache_points[:-1]) if last.parent is None else []
-        if not built_in_format(self._model.need_tokenizer()):
+        if not built_in_format(self.model.need_tokenizer()):
             # A template may render this reply in another way once the next turn follows it.
             generation_prompt = len(opening) - max(opening.cache_points, default=0)
             points.append(reply_start - generation_prompt)
@@ -71,11 +89,11 @@ class Composer:
 
     def images(self, path: Sequence[Turn], ids: Sequence[int]) -> Images:
         """The images of a path that have positions among these ids."""
-        images = (image for turn in path for image in turn.images)
-        return images_among(ids, index_images(self._model, images))
+        images = (image for turn in path[self.dropped(path) :] for image in turn.images)
+        return images_among(ids, index_images(self.model, images))
 
     def token_text(self, id_: int) -> str:
-        return self._model.tokenizer.decode([id_]) if self._model.tokenizer else str(id_)
+        return self.model.tokenizer.decode([id_]) if self.model.tokenizer else str(id_)
 
     def _reply_ids(self, turn: Turn) -> list[int]:
         """In a chat they leave out the end token that was drawn: the format writes its own.
@@ -83,16 +101,15 @@ class Composer:
         An end of turn that is not among the model's stop ids stays, as stored turns count on it.
         """
         ids = turn.token_ids
-        return ids[:-1] if turn.setup.chat and ids and ids[-1] in self._model.stop_ids else ids
+        return ids[:-1] if turn.setup.chat and ids and ids[-1] in self.model.stop_ids else ids
 
     def _history(self, path: Sequence[Turn], setup: Setup) -> History:
         if not path:
             return History()
         ids = self.ids(path)
-        messages = _system(path[0].setup)
-        for turn in path:
-            messages.append(Message("user", turn.prompt))
-            messages.append(Message("assistant", turn.answer, turn.reasoning))
+        messages = _system(setup)
+        for turn in path[path[-1].dropped :]:
+            messages += [Message("user", turn.prompt), self._reply_message(turn, setup)]
         return History(
             ids,
             reply_start=len(ids) - len(self._reply_ids(path[-1])),
@@ -104,6 +121,11 @@ class Composer:
             date=path[-1].setup.date,
         )
 
+    def _reply_message(self, turn: Turn, setup: Setup) -> Message:
+        """A reply as history. Another model's reasoning is left out: it would only cost prefill."""
+        own = self.is_own(turn) and turn.setup.thinking == setup.thinking
+        return Message("assistant", turn.answer, turn.reasoning if own else "")
+
     def _encode(
         self,
         prompt: PromptInput,
@@ -114,16 +136,16 @@ class Composer:
         request = Request(
             prompt, chat=setup.chat_options, allow_control=self.allow_control, images=tuple(images)
         )
-        return encode(self._model, request, history, now=setup.date)
+        return encode(self.model, request, history, now=setup.date)
 
     def _reply_text_ids(self, text: str) -> list[int]:
-        if self._model.tokenizer:
-            return encode_text(self._model, text, 1, self.allow_control)
+        if self.model.tokenizer:
+            return encode_text(self.model, text, 1, self.allow_control)
         return _parse_ids(text)
 
     def detokenize(self, path: Sequence[Turn], tokens: Iterable[StoredToken]) -> list[StoredToken]:
         """Tokens for the last turn's reply, with the text and channel that their ids give."""
-        model, last = self._model, path[-1]
+        model, last = self.model, path[-1]
         ids = self.ids([*path[:-1], replace(last, tokens=[])])
         ids = with_placeholders(model, ids, self.images(path, ids))
         form = format_of(model, Request(allow_control=self.allow_control), last.setup.chat_options)
@@ -141,22 +163,71 @@ class Composer:
         setup: Setup,
         seed: int | None,
         images: Sequence[Image] = (),
+        dropped: int | None = None,
     ) -> Turn:
-        """The turn that typing `text` after `path` begins. By default it has the path's seed."""
+        """The turn that typing `text` after `path` begins. By default it has the path's seed.
+
+        It keeps the ids up to this model's last turn, so its State is reused, and encodes the text
+        of later ones. `dropped` leaves out more of the oldest turns than that one did.
+        """
         check_text(len(text))
-        typed: PromptInput
-        if setup.chat:
-            system = [] if path else _system(setup)
-            typed = [*system, Message("user", text)]
-        elif self._model.tokenizer:
-            typed = text
-        else:
-            typed = _parse_ids(text)
-        prompt = self._encode(typed, setup, self._history(path, setup), images)
+        if dropped is None:
+            dropped = self.dropped(path)
+        reused = self._reusable(path, setup, dropped)
+        later = path[max(len(reused), dropped) :]
+        encode_after = self._encode_chat if setup.chat else self._encode_continuation
+        prompt = encode_after(reused, later, text, setup, images)
         setup = replace(setup, date=prompt.date or setup.date)
         if seed is None:
             seed = path[-1].seed if path else new_seed()
-        return self._turn_from_ids(path, text, prompt.ids, setup, seed, images)
+        if len(reused) == len(path):
+            turn = self._turn_from_ids(path, text, prompt.ids, setup, seed, images)
+        else:
+            turn = self._turn_from_ids([], text, prompt.ids, setup, seed, images)
+            turn = replace(turn, parent=path[-1].id, kept=0)
+        return replace(turn, dropped=dropped)
+
+    def _reusable(self, path: Sequence[Turn], setup: Setup, dropped: int) -> Sequence[Turn]:
+        """The longest start of a path whose ids a new turn can follow."""
+        for count in range(len(path), 0, -1):
+            turn = path[count - 1]
+            same_setup = replace(turn.setup, date=setup.date) == setup
+            if self.is_own(turn) and same_setup and turn.dropped == dropped:
+                return path[:count]
+        return []
+
+    def _encode_chat(
+        self,
+        reused: Sequence[Turn],
+        later: Sequence[Turn],
+        text: str,
+        setup: Setup,
+        images: Sequence[Image],
+    ) -> Prompt:
+        messages = [] if reused else _system(setup)
+        for turn in later:
+            messages += with_images([Message("user", turn.prompt)], turn.images)
+            messages.append(self._reply_message(turn, setup))
+        messages.append(Message("user", text))
+        return self._encode(messages, setup, self._history(reused, setup), images)
+
+    def _encode_continuation(
+        self,
+        reused: Sequence[Turn],
+        later: Sequence[Turn],
+        text: str,
+        setup: Setup,
+        images: Sequence[Image],
+    ) -> Prompt:
+        history = self._history(reused, setup)
+        for turn in later:
+            prompt = self._encode(self._typed(turn.prompt), setup, history, turn.images)
+            reply = turn.token_ids if self.is_own(turn) else self._reply_text_ids(turn.answer)
+            history = History(prompt.ids + reply, images=prompt.images)
+        return self._encode(self._typed(text), setup, history, images)
+
+    def _typed(self, text: str) -> PromptInput:
+        return text if self.model.tokenizer else _parse_ids(text)
 
     def _turn_from_ids(
         self,
@@ -179,7 +250,7 @@ class Composer:
             seed=seed,
             kept=kept if kept < len(before) else None,
             images=images,
-            fingerprint=self._model.fingerprint,
+            fingerprint=self.model.fingerprint,
         )
 
     def import_job(self, job: Job) -> list[Turn]:
@@ -217,7 +288,7 @@ class Composer:
         return turns
 
     def _plain_text(self, ids: list[int]) -> str:
-        text = Detokenizer(ReplyParser(self._model.tokenizer), self._model.stop_ids)
+        text = Detokenizer(ReplyParser(self.model.tokenizer), self.model.stop_ids)
         for id_ in ids:
             text.push(id_)
         return text.answer
@@ -232,7 +303,7 @@ class Composer:
         chosen = Score(id_, dict(score.alternatives)[id_], score.alternatives)
         turn = turn.cut(place)
         tokens = self.detokenize(path, [*turn.tokens, StoredToken(id_, *MARKUP, chosen)])
-        stop_ids = default_stop_ids(self._model, turn.setup.chat_options)
+        stop_ids = default_stop_ids(self.model, turn.setup.chat_options)
         return replace(turn, tokens=tokens, finish="stop" if id_ in stop_ids else "")
 
     def edit_reply(self, path: Sequence[Turn], text: str) -> Turn:
@@ -260,33 +331,41 @@ class Composer:
         return replace(turn.cut(kept), tokens=tokens)
 
     def _splits_a_character(self, ids: list[int]) -> bool:
-        tokenizer = self._model.tokenizer
+        tokenizer = self.model.tokenizer
         return tokenizer is not None and tokenizer.decode(ids[-4:]).endswith("\ufffd")
 
     def reencode(self, path: Sequence[Turn], setup: Setup) -> list[Turn]:
-        """Turns with the same text, under another setup or in this model's vocabulary."""
+        """Turns with the same text, under another setup."""
         turns: list[Turn] = []
         for old in path:
-            new = self.turn(turns, old.prompt, setup, old.seed, old.images)
-            tokens = self._reencode_reply(old, [*turns, new])
-            samplings = old.samplings if tokens == old.tokens else old.samplings[:1]
-            new = replace(new, tokens=tokens, finish=old.finish, samplings=samplings)
-            new.attached = old.attached
-            new.usage = old.usage
-            turns.append(new)
+            turns.append(self.reencode_turn(turns, old, setup, old.dropped))
         return turns
 
+    def reencode_turn(
+        self, before: Sequence[Turn], old: Turn, setup: Setup, dropped: int | None
+    ) -> Turn:
+        """A turn with the same prompt and reply as `old`, in this model's ids, after `before`."""
+        new = self.turn(before, old.prompt, setup, old.seed, old.images, dropped)
+        tokens = self._reencode_reply(old, [*before, new]) if old.tokens else []
+        return replace(
+            new,
+            tokens=tokens,
+            finish=old.finish,
+            samplings=old.samplings if tokens == old.tokens else old.samplings[:1],
+            attached=old.attached,
+            usage=old.usage,
+        )
+
     def _reencode_reply(self, old: Turn, path: Sequence[Turn]) -> list[StoredToken]:
-        setup = path[-1].setup
-        same_vocabulary = old.vocabulary == self.vocabulary
-        if same_vocabulary and (old.setup.thinking == "off") == (setup.thinking == "off"):
+        setup, own = path[-1].setup, self.is_own(old)
+        if own and (old.setup.thinking == "off") == (setup.thinking == "off"):
             return list(old.tokens)
-        form = format_of(self._model, Request(), setup.chat_options)
+        form = format_of(self.model, Request(), setup.chat_options)
         if form:
             reply = Message("assistant", old.answer, old.reasoning if form.thinking else "")
             prompt = self._encode([Message("user", old.prompt), reply], setup)
             return self.detokenize(path, _without_text(prompt.ids[prompt.reply_start :]))
-        if same_vocabulary:
+        if own:
             return [token for token in old.tokens if token.channel == "answer"]
         return self.detokenize(path, _without_text(self._reply_text_ids(old.answer)))
 

@@ -37,7 +37,7 @@ def export(session: Session, form: str) -> Iterable[str]:
 
 
 def export_to(path: Path, session: Session, form: str) -> None:
-    with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         file.writelines(export(session, form))
 
 
@@ -71,6 +71,7 @@ def _json(session: Session) -> Iterator[str]:
         "fingerprint": session.fingerprint,
         "draft": session.draft,
         "queued": [queued.text for queued in session.queue],
+        "refused": [{"text": each.text, "reason": each.refusal} for each in session.refused],
         "settings": session.settings,
         "path": [turn.id for turn in session.path],
         "turns": map(_turn, session.all_turns()),

@@ -7,6 +7,7 @@ from k3tui.generation.events import Finished, Token
 from k3tui.generation.job import Job
 from k3tui.scheduler.progress import JobProgress, Phase
 from k3tui.scheduler.scheduler import Scheduler
+from k3tui.sessions.deadline import answer_tokens, seconds_for_reply
 from k3tui.sessions.session import Session
 from k3tui.sessions.turns import StoredToken, Turn
 from k3tui.units import plural
@@ -88,6 +89,21 @@ class Reply(Recorder):
         decoding = min(self.job.tokens_left, _SHORT_REPLY) * progress.seconds_per_token
         self._long |= progress.elapsed + progress.prefill_seconds + decoding > LONG_SECONDS
         return self._long
+
+    def answer_now(self) -> None:
+        self.answer_requested = True
+        self.job.answer_now()
+
+    def meet_deadline(self) -> None:
+        """Ends the reasoning once the answer needs the rest of the time, or of the token limit."""
+        deadline = self.session.deadline
+        if deadline is None or self.answer_requested or self.turn.answer:
+            return
+        progress, tokens = self.progress, answer_tokens(self._limit)
+        left = seconds_for_reply(deadline, progress.elapsed, len(self.session.queue))
+        needed = progress.prefill_seconds + tokens * progress.seconds_per_token
+        if left <= needed or self.job.tokens_left <= tokens:
+            self.answer_now()
 
     def replay_notice(self) -> str:
         """Once its job has started: a notice, if earlier positions must be computed again."""

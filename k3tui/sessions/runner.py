@@ -170,19 +170,29 @@ class SessionRunner:
         """The open model's, on which a server may run its clients' jobs too."""
         return self._worker
 
+    def need_model(self) -> Model:
+        model = self.model
+        if not model:
+            raise UsageError(_NO_MODEL)
+        return model
+
     def close_worker(self) -> None:
         """Waits until every reply has stopped and saved its State. They stay pending."""
         if self._worker:
             self._worker.close()
 
     def close_model(self) -> None:
-        model = self.model
-        self.model = None
+        with self._lock:  # so that a reply which ends now starts no other
+            if self._worker:
+                self._worker.stop()
+            model = self.model
+            self.model = None
         self.model_listener()
         self.close_worker()
         self._worker = None
         for opened in self.sessions:
             opened.conversation = None
+            opened.error = ""
         if model:
             model.close()
         if self.registration:
@@ -216,9 +226,7 @@ class SessionRunner:
 
     def conversation(self, opened: OpenSession) -> Conversation:
         """The session with the open model, under the present settings."""
-        model, conversation = self.model, opened.conversation
-        if not model:
-            raise UsageError(_NO_MODEL)
+        model, conversation = self.need_model(), opened.conversation
         if not conversation or conversation.model is not model:
             conversation = Conversation(opened.session, model, self.settings.state_cap_bytes)
         conversation.use_defaults(self.settings)
@@ -282,8 +290,7 @@ class SessionRunner:
         if request:
             session.request_reply(head, replace(request, thinking_budget=0))
         if reply:
-            reply.answer_requested = True
-            reply.job.answer_now()
+            reply.answer_now()
 
     @contextmanager
     def holding_queue(self, opened: OpenSession) -> Iterator[None]:
@@ -308,6 +315,8 @@ class SessionRunner:
                     self.listener(TokenStored(opened.session))
                 if isinstance(event, Finished):
                     self._finish(opened, reply, event)
+                else:
+                    reply.meet_deadline()
             case Failed():
                 self._fail(opened, reply, event.error)
 
@@ -367,7 +376,7 @@ class SessionRunner:
         record = self._process.record
         record.model = self.model_name
         record.options = self.model_options
-        record.preset = self.settings.preset
+        record.preset = self.settings.preset_for(self.model_name)
         return self._process
 
     # ---- Closing ----

@@ -45,6 +45,8 @@ class Session:
         # Whoever claims the session can run these. `max_tokens` counts from a reply's start.
         self.pending_replies: dict[Turn, Request] = {}
         self.queue: list[Queued] = []
+        self.refused: list[Queued] = []  # prompts that left the queue unsent, for the user to mend
+        self._deadline: float | None = None
         self._turns = WeakValueDictionary[int, Turn]()  # one object for each, on any branch
 
     def reload(self, running: Iterable[Turn] = ()) -> None:
@@ -58,9 +60,15 @@ class Session:
         self.settings = self._rows.settings(row.settings)
         self._turns = WeakValueDictionary({turn.id: turn for turn in running})
         self.path = self.path_to(row.head)
-        self.queue = self._rows.queue()
+        self._deadline = row.deadline
+        self._read_queue()
         pending = self._rows.pending_replies()
         self.pending_replies = {self.turn(id_): request for id_, request in pending.items()}
+
+    def _read_queue(self) -> None:
+        rows = self._rows.queue()
+        self.refused = [queued for queued in rows if queued.refusal]
+        self.queue = [queued for queued in rows if not queued.refusal]
 
     # ---- One writer at a time ----
 
@@ -111,9 +119,11 @@ class Session:
 
     def check_ids(self, vocabulary: int) -> None:
         """Reports an id past the model's vocabulary as damage: it would index other weights."""
-        for turn in self.path:
+        for turn in reversed(self.path):
             if max(chain(turn.prompt_ids, turn.token_ids), default=0) >= vocabulary:
                 raise self._rows.damage(f"turn {turn.id} has an id that this model lacks")
+            if turn.kept == 0:  # earlier turns may be another model's
+                break
 
     def all_turns(self) -> Iterator[Turn]:
         """The turns of every branch, oldest first."""
@@ -293,8 +303,20 @@ class Session:
     def pending(self) -> bool:
         return bool(self.queue or self.pending_replies)  # in this order: one becomes the other
 
+    @property
+    def deadline(self) -> float | None:
+        """The Unix time by which its work is to be answered. Past it, that binds no new work."""
+        expired = self._deadline is not None and self._deadline < time.time()
+        return None if expired and not self.pending else self._deadline
+
+    def keep_deadline(self, deadline: float | None) -> None:
+        if deadline != self._deadline:
+            self._update(deadline=deadline)
+            self._deadline = deadline
+
     def request_reply(self, turn: Turn, request: Request) -> None:
         """Makes a reply pending, or changes the Request for the rest of it."""
+        self.keep_deadline(self.deadline)  # which forgets one that has expired
         place = len(turn.tokens)
         samplings = [(start, sampling) for start, sampling in turn.samplings if start < place]
         if not samplings or samplings[-1][1] != request.sampling:
@@ -314,6 +336,7 @@ class Session:
         instead_of: Queued | None = None,
         images: Sequence[Image] = (),
     ) -> None:
+        self.keep_deadline(self.deadline)  # which forgets one that has expired
         with self._database.transaction() as connection:
             values = (
                 instead_of and instead_of.id,
@@ -324,12 +347,18 @@ class Session:
             )
             connection.execute("INSERT OR REPLACE INTO queue VALUES (?,?,?,?,?,'')", values)
             self._update()
-        self.queue = self._rows.queue()
+        self._read_queue()
 
     def unqueue(self, queued: Queued) -> None:
         with self._database.transaction() as connection:
             connection.execute("DELETE FROM queue WHERE id = ?", (queued.id,))
-        self.queue = self._rows.queue()
+        self._read_queue()
+
+    def refuse(self, queued: Queued, reason: str) -> None:
+        with self._database.transaction() as connection:
+            values = (reason.encode(errors="replace").decode(), queued.id)
+            connection.execute("UPDATE queue SET refusal = ? WHERE id = ?", values)
+        self._read_queue()
 
     def cancel_all(self) -> None:
         """Cancels every pending reply, and moves the queued prompts back into the draft."""
@@ -338,7 +367,7 @@ class Session:
         draft = "\n".join(filter(None, [*(queued.text for queued in self.queue), self.draft]))
         with self._database.transaction() as connection:
             connection.execute("UPDATE turns SET due = NULL WHERE session = ?", (self.id,))
-            connection.execute("DELETE FROM queue WHERE session = ?", (self.id,))
+            connection.execute("DELETE FROM queue WHERE session = ? AND refusal = ''", (self.id,))
             self._update(draft=draft)
         self.draft = draft
         self.queue = []

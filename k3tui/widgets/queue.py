@@ -1,18 +1,16 @@
 """The list of queued prompts, above the status line."""
 
-from collections.abc import Sequence
-
 from textual.content import Content
 from textual.widgets import Static
 
-from k3tui.sessions.turns import Queued
+from k3tui.sessions.session import Session
 from k3tui.text import one_line
 
 _MAX_LINES = 3
 
 
 class QueuedPrompts(Static):
-    """Shows the first few queued prompts and then a one-line note. It hides when it is empty."""
+    """Shows any refused prompt, the first few queued ones and some notes. It hides when empty."""
 
     DEFAULT_CSS = """
     QueuedPrompts {
@@ -24,15 +22,20 @@ class QueuedPrompts(Static):
     }
     """
 
-    def show(self, queue: Sequence[Queued], note: str) -> None:
+    def show(self, session: Session, *notes: str) -> None:
+        queue, refused = session.queue, session.refused
         lines = [
             Content.assemble((f"Queued {number} ", "$text-accent"), one_line(queued.summary))
             for number, queued in enumerate(queue[:_MAX_LINES], 1)
         ]
         if len(queue) > _MAX_LINES:
             lines[-1] = Content(f"and {len(queue) - _MAX_LINES + 1} more")
-        if note:
-            lines.append(Content(note))
+        if refused:
+            more = f" and {len(refused) - 1} more" if len(refused) > 1 else ""
+            about = f"{one_line(refused[0].summary, 30)}{more}. Ctrl+U edits or cancels it."
+            reason = Content(one_line(refused[0].refusal))
+            lines[:0] = [Content.assemble(("Not sent ", "$text-error"), about), reason]
+        lines += map(Content, filter(None, notes))
         self.display = bool(lines)
         content = Content("\n").join(lines)
         if content != self.content:

@@ -90,7 +90,8 @@ def test_a_chat_session_takes_another_turn(released_home, demo):
 
 def test_settings(released_home):
     settings = load_settings()
-    assert (settings.preset, settings.get("temperature"), settings.mode) == ("laptop", 0.7, "chat")
+    assert (settings.preset_for("demo"), settings.preset_for("other")) == ("laptop", "auto")
+    assert (settings.get("temperature"), settings.mode) == (0.7, "chat")
     assert (settings.system, settings.state_cap, settings.bell) == ("Be brief.", "2 GB", False)
 
 

@@ -68,7 +68,10 @@ class Stage:
         monkeypatch.setattr("k3tui.storage.opening.open_demo", lambda *_: DEMO)
         for learning in ("observe", "observe_routing"):
             monkeypatch.setattr(model.CostModel, learning, lambda *_: None)
-        monkeypatch.setattr("k3tui.screens.models.known_models", dict)
+        monkeypatch.setattr("k3tui.library.entries.known_models", dict)
+        monkeypatch.setattr("k3tui.library.entries.free_space", lambda _: 100 * GB)
+        monkeypatch.setattr("k3tui.library.tasks.Tasks.predict", lambda *_: None)
+        monkeypatch.setattr("k3tui.widgets.load.LoadMeter.busy_share", lambda _: 0)
         monkeypatch.setattr(Summary, "when", "2026-01-01 09:00")
         monkeypatch.setattr("k3tui.sessions.conversation.new_seed", count(2).__next__)
         clock = SimpleNamespace(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from driving import Gate, drive, idle, new_app, on_screen, sees, send, until
-from helpers import DEMO, K3, PATIENCE, Outcome, copy_model
+from helpers import DEMO, PATIENCE, Outcome, copy_model
 from stored import store_session
 from textual import events
 from vision_models import PLAIN
@@ -13,7 +13,6 @@ from k3tui.config import load_settings
 from k3tui.screens.dialogs import ErrorDialog
 from k3tui.sessions.store import SessionStore
 from k3tui.sessions.turns import StoredToken
-from k3tui.widgets.fields import LineField
 
 HOSTILE = "[/INST] [@click=app.quit]x[/] \x1b[2J \x9b1m \u202e &#x202e;"
 HARMLESS = "[/INST] [@click=app.quit]x[/] ␛[2J <U+009B>1m <U+202E> &#x202e;"
@@ -150,21 +149,6 @@ def test_an_engine_error_is_a_dialog_with_a_retry(tmp_path):
     drive(script, new_app(folder))
 
 
-def test_the_model_picker_and_a_session_that_brings_its_model_back():
-    async def script(pilot, main):
-        await send(pilot, "Once")
-        await pilot.press("f6", "tab")
-        pilot.app.screen.query_one(LineField).value = str(K3)
-        await pilot.press("enter")
-        await idle(pilot)
-        await send(pilot, "words")
-        assert "type token ids" in pilot.app.screen.message and main.prompt.value == "words"
-        await pilot.press("escape", "f4", *"Once", "enter")
-        await until(pilot, lambda: (model := main.controller.model) and model.name == str(DEMO))
-
-    drive(script)
-
-
 def test_everyone_s_text_stays_text(tmp_path):
     folder = copy_model(DEMO, tmp_path / HOSTILE.replace("/", "|"))
 
@@ -188,7 +172,7 @@ def test_everyone_s_text_stays_text(tmp_path):
             assert harmless("&#x202e;" if key == "f6" else "[@click=app.quit]")
             await pilot.press("escape")
         main.controller.notices.append(HOSTILE)
-        main.load(f"/{HOSTILE}")
+        main.switcher.load(f"/{HOSTILE}")
         await idle(pilot)
         assert HOSTILE in pilot.app.screen.message and harmless("[/INST] [@click=app.quit]x[/]")
 

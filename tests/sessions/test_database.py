@@ -111,6 +111,7 @@ def test_an_id_past_the_vocabulary_is_never_computed(home):
     with closing(Controller(Settings())) as controller:
         controller.open_session(1)
         controller.load(str(LINEAR), lambda *_: None)
+        controller.give_model(controller.session, controller.model.name)
         with pytest.raises(UsageError, match="damaged: turn 1 has an id"):
             controller.conversation.request_reply()
 

@@ -22,8 +22,8 @@ from k3tui.sessions.store import SessionStore
 def leave_work(how, model=DEMO, before_closing=lambda: None):
     with closing(Controller(Settings(max_tokens=4))) as controller:
         controller.load(str(model), lambda *_: None)
-        controller.send("Once")
-        controller.send(" Then")
+        controller.enqueue(controller.read_prompt("Once"))
+        controller.enqueue(controller.read_prompt(" Then"))
         controller.tick()
         before_closing()
         controller.begin_closing(how)

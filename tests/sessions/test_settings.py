@@ -52,7 +52,7 @@ def test_remembering_keeps_the_rest_of_the_file():
         ("max_tokens = true", "should be a whole number"),
         ('state_cap = "lots"', "state_cap.*not a size"),
         ("preset = laptop", "not valid TOML"),
-        ("version = 2", "newer k3tui"),
+        ("version = 3", "newer k3tui"),
     ],
 )
 def test_a_bad_config_is_explained(text, words):

@@ -1,29 +1,78 @@
-"""Puts attached text files into a prompt."""
+"""How attachments stand in a prompt: each is a label, and then its text in a fence."""
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
+from typing import NamedTuple
 
-from k3tui.errors import UsageError
-from k3tui.files import read_text
-from k3tui.text import one_line
-from k3tui.units import MB
+from k3tui.units import plural
 
-MAX_ATTACHMENT_BYTES = 2 * MB  # about half of K3's context
+LEFT_OUT = "Left out: "  # begins the last line of a folder's text, if it has such a line
+
+_OPENING = re.compile(r"([^\n]+):\n(```+)\n")
+_EXTENT = re.compile(r" \((?:(?:line|page)s? \d|[\d,]+ (?:page|(file)))[^()]*\)\Z")
 
 
-def attachment(path: Path, name: str | None = None) -> str:
-    """The file's name, then its text in a fence that nothing in the text can close."""
-    try:
-        text = read_text(path, MAX_ATTACHMENT_BYTES).removesuffix("\n")
-    except UsageError as error:
-        limit = f"{MAX_ATTACHMENT_BYTES // MB} MB"
-        raise UsageError(f"{error} An attachment is a text file of up to {limit}.") from None
-    longest = max((len(run[0]) for run in re.finditer("```+", text)), default=2)
-    fence = "`" * (longest + 1)
-    return f"{one_line(name or path)}:\n{fence}\n{text}\n{fence}"
+class Attachment(NamedTuple):
+    """A file, a part of one, or several. The text of several is made of their own blocks."""
+
+    label: str  # "a.py", "a.py (lines 10-20)", "paper.pdf (12 pages)" or "src/ (8 files)"
+    text: str
+
+    @property
+    def block(self) -> str:
+        """The label, then the text in a fence that nothing in the text can close."""
+        longest = max((len(run[0]) for run in re.finditer("```+", self.text)), default=2)
+        fence = "`" * (longest + 1)
+        return f"{self.label}:\n{fence}\n{self.text}\n{fence}"
+
+    @property
+    def name(self) -> str:
+        """The path or the glob in the label."""
+        return _EXTENT.sub("", self.label)
+
+    @property
+    def left_out(self) -> str:
+        """What a folder or a glob left out, and why."""
+        extent = _EXTENT.search(self.label)
+        last_line = self.text[self.text.rfind("\n") + 1 :]
+        if extent and extent[1] and last_line.startswith(LEFT_OUT):
+            return last_line.removeprefix(LEFT_OUT)
+        return ""
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Whether files are left out, or the label lists pages that have no text."""
+        return bool(self.left_out) or ";" in self.label.removeprefix(self.name)
+
+    @property
+    def summary(self) -> str:
+        """One line that says what is attached, and what is not."""
+        if self.left_out:
+            return f"{self.label} · left out: {self.left_out}"
+        if self.name != self.label:
+            return self.label
+        lines = self.text.count("\n") + 1 if self.text else 0
+        return f"{self.label} ({plural(lines, 'line')})"
 
 
 def attach(prompt: str, attachments: Iterable[str]) -> str:
     """The attachments and then the prompt, so that another question about them reuses a State."""
     return "\n\n".join(filter(None, [*attachments, prompt]))
+
+
+def split_attachments(prompt: str) -> list[Attachment]:
+    """The attachments that `attach` put at the start of a prompt."""
+    found = []
+    start = 0
+    while opening := _OPENING.match(prompt, start):
+        closing = f"\n{opening[2]}"
+        end = prompt.find(closing, opening.end())
+        attachment = Attachment(opening[1], prompt[opening.end() : end])
+        after = end + len(closing)
+        if end < 0 or prompt[after : after + 2] not in ("", "\n\n"):
+            break
+        if len(attachment.block) != after - start:  # someone typed a longer fence
+            break
+        found.append(attachment)
+        start = after + 2
+    return found

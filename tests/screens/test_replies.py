@@ -218,7 +218,7 @@ def test_a_long_text_is_drawn_a_page_at_a_time_and_all_of_it_can_be_read(mode, m
     monkeypatch.setattr(passages, "PAGE_LENGTH", 150)
 
     def digits(text):
-        return "".join(filter(str.isdigit, re.sub(r"Reasoning, \d+", "", text)))
+        return "".join(filter(str.isdigit, re.sub(r"Reasoning, \d+|· \d+ tokens", "", text)))
 
     async def script(pilot, main):
         transcript, numbers = main.transcript, map(str, count())

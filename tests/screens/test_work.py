@@ -116,9 +116,9 @@ def test_a_file_is_completed_costed_and_attached(tmp_path):
         (tmp_path / "my notes" / name).write_bytes(content)
 
     async def script(pilot, main):
-        await pilot.press(*"@m", "tab", "tab")
-        await sees(pilot, "foe.bin · fox.txt")
-        await pilot.press("e", "tab", "enter")
+        await pilot.press(*"@m", "tab")
+        await sees(pilot, "my notes/fox.txt")
+        await pilot.press(*"foe", "tab", "enter")
         await sees(pilot, "foe.bin")
         await pilot.press("escape")
         assert main.prompt.value == '@"my notes/foe.bin" ' and not main.controller.session.path

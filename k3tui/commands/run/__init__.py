@@ -23,7 +23,7 @@ def main(args: Namespace) -> int:
             with open_model(args, console, budget="auto") as model:
                 info.print_presets(model)
             return 0
-        layer = layer_from_flags(args)
+        layer = layer_from_flags(args, console)
         check_sweep_limits(args.chunk, args.spec)
         several_states = bool(args.batch) or has_several_samples(layer)
         check_outputs(args, input_paths(args), several_states=several_states)

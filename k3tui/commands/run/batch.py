@@ -39,7 +39,7 @@ def run(args: Namespace, defaults: Layer, console: Console, stop: Stop) -> int:
         if getattr(args, name) is not None:
             raise UsageError(f"{flag_of(name)} is for one job. Leave it out of a batch.")
     with ExitStack() as stack:
-        batch = BatchInput(args.batch, defaults, read_attachments(args))
+        batch = BatchInput(args.batch, defaults, read_attachments(args, console))
         stack.enter_context(closing(batch))
         model = stack.enter_context(open_for_work(args, console))
         protect_model(args, model)

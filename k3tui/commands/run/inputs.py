@@ -6,8 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
+from k3tui.attachments.reading import files_of, read_attachment
+from k3tui.attachments.sources import Source
 from k3tui.batch.input import MAX_PROMPT_FILE_BYTES, with_attachments
-from k3tui.chat.attachments import attachment
+from k3tui.commands.shared.console import Console
 from k3tui.commands.shared.outputs import flag_of
 from k3tui.errors import UsageError
 from k3tui.files import read_text
@@ -27,22 +29,34 @@ from k3tui.system import stdin_bytes_waiting
 from k3tui.validation import checked
 
 _INPUTS = ("prompt_file", "messages", "batch", "json_schema", "config", "load_state")
-_REPEATED_INPUTS = ("file", "image")
 
 
 def input_paths(args: Namespace) -> list[tuple[str, Path]]:
     """Each file that is read, after its flag."""
     paths = [(flag_of(name), getattr(args, name)) for name in _INPUTS if getattr(args, name)]
-    for name in _REPEATED_INPUTS:
-        paths += [(flag_of(name), path) for path in getattr(args, name)]
-    return paths
+    paths += [("--file", path) for source in _sources(args) for path in files_of(source)]
+    return paths + [("--image", path) for path in args.image]
 
 
-def read_attachments(args: Namespace) -> list[str]:
-    return [attachment(path, "Standard input" if str(path) == "-" else None) for path in args.file]
+def _sources(args: Namespace) -> list[Source]:
+    stdin = Source("Standard input", Path("-"))
+    return [stdin if path == stdin.path else Source.parse(str(path)) for path in args.file]
 
 
-def layer_from_flags(args: Namespace) -> Layer:
+def read_attachments(args: Namespace, console: Console) -> list[str]:
+    """Reads what --file names, and says what it took of anything but a whole text file."""
+    blocks = []
+    for source in _sources(args):
+        attachment = read_attachment(source)
+        if attachment.is_incomplete:
+            console.warn(f"Attached {attachment.summary}")
+        elif attachment.name != attachment.label:
+            console.note(f"Attached {attachment.summary}")
+        blocks.append(attachment.block)
+    return blocks
+
+
+def layer_from_flags(args: Namespace, console: Console) -> Layer:
     """The request fields that were given, checked as far as they can be without a model."""
     piped = [flag for flag, path in input_paths(args) if str(path) == "-"]
     if len(piped) > 1:
@@ -67,7 +81,7 @@ def layer_from_flags(args: Namespace) -> Layer:
         layer = merge(_read_request(args.messages), layer)
     if args.batch:
         return layer
-    return with_attachments(layer, read_attachments(args))
+    return with_attachments(layer, read_attachments(args, console))
 
 
 def _read_schema(path: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
@@ -38,7 +38,7 @@ class Line(NamedTuple):
     margin: tuple[Span, ...] = ()  # drawn before the spans, and left out when copying
     background: str = ""  # a style for all that follows the margin
     continues: bool = False  # it was wrapped, and the next line continues it
-    action: str = ""  # the screen's action that a click runs
+    action: str = ""  # the transcript's action that a click runs
 
     @property
     def text(self) -> str:
@@ -47,6 +47,11 @@ class Line(NamedTuple):
     @property
     def indent(self) -> str:
         return "".join(span.text for span in self.margin)
+
+    @property
+    def start(self) -> int:
+        """The offset of the line's first character, or -1 if none of its spans has one."""
+        return min((span.offset for span in self.spans if span.offset is not None), default=-1)
 
     @property
     def end(self) -> int:
@@ -75,6 +80,16 @@ def wrap(spans: Iterable[Span], width: int) -> Iterator[Line]:
             else:
                 row += _escape_controls(Span(run[0], style, run_offset))
     yield from _wrap_row(row, width)
+
+
+def truncate(spans: Iterable[Span], width: int) -> Line:
+    """Returns spans that hold no newline as one line, with an ellipsis if they do not all fit."""
+    row = [shown for span in spans for shown in _escape_controls(span)]
+    text = "".join(span.text for span in row)
+    if cell_len(text) <= width:
+        return Line(tuple(row))
+    count = len(set_cell_size(text, width - 1).rstrip())
+    return Line((*_take(row[::-1], count), Span("…", row[-1].style)))
 
 
 def _escape_controls(span: Span) -> list[Span]:

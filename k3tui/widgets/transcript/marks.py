@@ -65,11 +65,14 @@ class Tints:
                 yield Mark(part.offset + ends[n - 1], part.offset + ends[n], style)
 
 
-def matches(parts: Sequence[TurnPart], words: str) -> list[tuple[int, int]]:
-    """Returns the start and end of the last MAX_MATCHES matches, ignoring case and emphasis."""
-    if not words.strip():
-        return []
-    pattern = re.compile(r"(?:[*_`~]{0,4}\s+[*_`~]{0,4})".join(map(re.escape, words.split())), re.I)
+def search_pattern(words: str) -> re.Pattern[str] | None:
+    """Returns a pattern for the words that ignores case and emphasis, or None for no words."""
+    gap = r"(?:[*_`~]{0,4}\s+[*_`~]{0,4})"
+    return re.compile(gap.join(map(re.escape, words.split())), re.I) if words.strip() else None
+
+
+def matches(parts: Sequence[TurnPart], pattern: re.Pattern[str]) -> list[tuple[int, int]]:
+    """Returns the start and end of the last MAX_MATCHES matches."""
     found = (
         (p.offset + m.start(), p.offset + m.end()) for p in parts for m in pattern.finditer(p.text)
     )
@@ -79,13 +82,20 @@ def matches(parts: Sequence[TurnPart], words: str) -> list[tuple[int, int]]:
 def prefill_offset(parts: Sequence[TurnPart], positions: float) -> int:
     """Returns the offset that prefill has reached when `positions` tokens remain.
 
-    It is approximate: it takes the tokens of a prompt, or of a reply, to be equally long.
+    It is approximate: it takes the tokens of a prompt, or of a reply, to be equally long. It
+    crosses an attachment's folded line in the time that the whole attachment takes.
     """
-    runs = groupby(reversed(parts), lambda part: (part.turn, part.kind in ("system", "prompt")))
-    for (turn, typed), backwards in runs:
-        run = list(backwards)
-        count = len(turn.prompt_ids if typed else turn.token_ids)
-        if positions < count:
-            return run[0].end - round((run[0].end - run[-1].offset) * positions / count)
-        positions -= count
+    runs = groupby(reversed(parts), lambda part: (part.turn, part.is_sent))
+    for (turn, is_sent), backwards in runs:
+        count = len(turn.prompt_ids if is_sent else turn.token_ids)
+        if positions >= count:
+            positions -= count
+            continue
+        sized = [(part, len(part.folded or part.text)) for part in backwards]
+        left = sum(size for _, size in sized) * positions / count
+        for part, size in sized:
+            if left < size:
+                return part.end - round(len(part.text) * left / size)
+            left -= size
+        return sized[-1][0].offset
     return 0

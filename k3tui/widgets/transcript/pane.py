@@ -17,6 +17,7 @@ from k3tui.widgets.transcript.marks import Mark
 from k3tui.widgets.transcript.passages import Passage
 
 _SELECTED = "on $primary 45%"
+_LIT = "on $warning 12%"
 
 
 class Pane(ScrollView, can_focus=False):
@@ -40,6 +41,7 @@ class Pane(ScrollView, can_focus=False):
         self._width = 0
         self._styles: dict[tuple[str, ...], RichStyle] = {}
         self.lines: list[Line] = []
+        self.lit = range(0)  # the lines that have any of these offsets are highlighted
         self.following = True  # it scrolls with new text, until the user scrolls away
 
     def show(self, passages: list[Passage]) -> None:
@@ -89,13 +91,15 @@ class Pane(ScrollView, can_focus=False):
     async def on_click(self, event: events.Click) -> None:
         row = event.y + self.scroll_offset.y
         if row < len(self.lines) and self.lines[row].action:
-            await self.screen.run_action(self.lines[row].action)
+            await self.app.run_action(self.lines[row].action, self.parent)
 
     # ---- Drawing ----
 
     def render_line(self, y: int) -> Strip:
         y += self.scroll_offset.y
         line = self.lines[y] if y < len(self.lines) else Line()
+        if self.lit and self.lit.start < line.end and line.start < self.lit.stop:
+            line = line._replace(background=_LIT)
         segments = [Segment(span.text, self._style(span.style)) for span in line.margin]
         start, end = self._selected(y) or (0, 0)
         for span in line.spans:

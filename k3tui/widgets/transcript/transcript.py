@@ -24,14 +24,19 @@ from k3tui.widgets.transcript.marks import (
     Tints,
     matches,
     prefill_offset,
+    search_pattern,
 )
 from k3tui.widgets.transcript.pane import Pane
 from k3tui.widgets.transcript.passages import (
+    FoldKey,
     Page,
+    SplitPrompt,
     TurnPart,
+    View,
     markdown_passages,
     parts_of,
     passages_of,
+    split_prompt,
 )
 
 _TYPED = "bold $text-primary"
@@ -87,6 +92,9 @@ class Transcript(Vertical):
         self._busy = self._replies_only = False
         self._prefill: JobProgress | None = None  # of the last turn, until it decodes
         self._parts: list[TurnPart] = []
+        self._prompts: dict[Turn, SplitPrompt] = {}  # of the turns in the path
+        self._unfolded: set[FoldKey] = set()  # by the user
+        self._revealed: set[FoldKey] = set()  # by the search, since they have a match
         self._page = Page()
         self._prefill_offset: int | None = None  # how far prefill has come, while it runs
         self._tints: dict[Turn, Tints] = defaultdict(Tints)
@@ -109,7 +117,8 @@ class Transcript(Vertical):
         """Shows `markdown` in place of a conversation."""
         self._path = ()
         self._parts = []
-        self._matches = []
+        self._prompts = {}
+        self._forget_matches()
         self._prefill_offset = None
         self._prefill = None
         self._page = Page()
@@ -127,9 +136,10 @@ class Transcript(Vertical):
         replies_only: bool = False,
     ) -> None:
         """Shows the turns of `path`, and follows prefill or decode unless the user has scrolled."""
-        if not self._path or self._path[-1] is not path[-1]:
+        if self._path != list(path):
             self._tints = defaultdict(Tints)
-            self._matches = []
+            self._prompts = {turn: self._prompts.get(turn) or split_prompt(turn) for turn in path}
+            self._forget_matches()
         if not self._path:
             self.pane.following = True
         self._path = list(path)
@@ -141,15 +151,14 @@ class Transcript(Vertical):
             self._page = Page(self._page.start)
         self._draw()
 
+    def _parts_with(self, unfolded: set[FoldKey]) -> list[TurnPart]:
+        view = View(self.raw, self.folded, self._replies_only, unfolded)
+        return parts_of(self._path, view, self._prompts)
+
     def _draw(self) -> None:
         if not self._path:
             return
-        hidden = []
-        if self.folded:
-            hidden.append("reasoning")
-        if self._replies_only:
-            hidden += ["system", "prompt"]
-        self._parts = parts_of(self._path, hidden)
+        self._parts = self._parts_with(self._unfolded | self._revealed)
         positions = self._prefill.to_prefill - self._prefill.prefilled if self._prefill else 0
         prefilled = prefill_offset(self._parts, positions) if positions else None
         was_prefilling = self._prefill_offset is not None
@@ -202,11 +211,22 @@ class Transcript(Vertical):
 
     def action_fold(self) -> None:
         self.folded = not self.folded
-        self._matches = []
+        self._unfolded.clear()
+        self._forget_matches()
         self._draw()
+
+    def action_fold_attachment(self, turn: int, number: int) -> None:
+        """Folds or unfolds an attachment, and keeps its label in view."""
+        key = (turn, number)
+        offset = next(part.offset for part in self._parts if part.key == key)
+        self._unfolded = (self._unfolded | self._revealed) ^ {key}
+        self._forget_matches()
+        self._jump_to(offset)
+        self._follow_if_at_end()
 
     def action_raw(self) -> None:
         self.raw = not self.raw
+        self._forget_matches()
         self._draw()
 
     def action_tint(self) -> None:
@@ -235,6 +255,14 @@ class Transcript(Vertical):
         self._draw()
         self.pane.go_to(offset)
 
+    def _jump_to(self, offset: int) -> None:
+        """Shows `offset`, which counts the text as it is to be folded now."""
+        self._parts = self._parts_with(self._unfolded | self._revealed)
+        self._show_page(Page.around(offset, self._length), offset)
+
+    def _follow_if_at_end(self) -> None:
+        self.pane.following = self._page.is_last and self.pane.is_vertical_scroll_end
+
     # ---- Searching ----
 
     @property
@@ -247,11 +275,24 @@ class Transcript(Vertical):
         self._find()
 
     def action_leave_search(self) -> None:
+        """Closes the search, and folds again what it unfolded, except where it stopped."""
         self._search.display = False
-        self._matches = []
-        self.pane.following = self._page.is_last and self.pane.is_vertical_scroll_end
-        self.pane.refresh()
+        if self._matches and self._revealed:
+            offset = self._matches[self._match][0]
+            index = bisect_right(self._parts, offset, key=attrgetter("end"))
+            part = self._parts[index]
+            self._unfolded |= {key for key in self._revealed if key == part.key}
+            self._forget_matches()
+            self._jump_to(self._parts_with(self._unfolded)[index].offset + offset - part.offset)
+        self._forget_matches()
+        self._follow_if_at_end()
         self.screen.focus_next(self.screen.AUTO_FOCUS or "*")
+
+    def _forget_matches(self) -> None:
+        self._matches = []
+        self._revealed = set()
+        self.pane.lit = range(0)
+        self.pane.refresh()
 
     def on_input_changed(self, event: Input.Changed) -> None:
         event.stop()
@@ -266,14 +307,23 @@ class Transcript(Vertical):
         self.action_match(0)
 
     def action_match(self, step: int) -> None:
-        """Moves by `step` matches, after searching again in case the text has grown."""
-        found = self._matches = matches(self._parts, self._query_field.value)
+        """Moves by `step` matches, after searching again in case the text has grown.
+
+        Folded text is searched too, and unfolded if it has a match.
+        """
+        self._forget_matches()
+        pattern = search_pattern(self._query_field.value)
+        if pattern:
+            parts = self._parts_with(self._unfolded)
+            self._revealed = {p.key for p in parts if p.key and pattern.search(p.folded)}
+            self._matches = matches(self._parts_with(self._unfolded | self._revealed), pattern)
+        found = self._matches
         if found:
             self._match = (self._match + step) % len(found)
-            offset = found[self._match][0]
-            self._show_page(Page.around(offset, self._length), offset)
+            self.pane.lit = range(*found[self._match])
+            self._jump_to(self.pane.lit.start)
             more = "+" if len(found) == MAX_MATCHES else ""
             self._count.update(f"{self._match + 1:,} of {len(found):,}{more}")
         else:
-            self._count.update("No match" if self._query_field.value.strip() else "")
-        self.pane.refresh()
+            self._draw()
+            self._count.update("No match" if pattern else "")

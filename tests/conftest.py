@@ -12,7 +12,7 @@ os.environ["WAKEPY_FAKE_SUCCESS"] = "1"  # so that no test reaches the desktop
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile k3tui again
 
 import pytest  # noqa: E402
-from helpers import ALWAYS_SAVING, DEMO, K3, K3TUI, Outcome, copy_model, spawn  # noqa: E402
+from helpers import ALWAYS_SAVING, DEMO, K3, K3TUI, WINDOWS, Outcome, copy_model, spawn  # noqa: E402
 from pacing import GatedDisk, Lockstep  # noqa: E402
 from vision_models import demo_with_vision, oracle_with_vision  # noqa: E402
 
@@ -82,6 +82,8 @@ def result(cli, tmp_path):
 @pytest.fixture(scope="session")
 def faulty(tmp_path_factory):
     """The environment for a process whose system calls misbehave, as faults.c describes."""
+    if WINDOWS:
+        pytest.skip("faults.c needs LD_PRELOAD")
     library = tmp_path_factory.mktemp("faults") / "faults.so"
     source = Path(__file__).with_name("faults.c")
     flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
@@ -91,8 +93,9 @@ def faulty(tmp_path_factory):
 
 
 @pytest.fixture
-def disk(faulty, tmp_path_factory):
-    disk = GatedDisk(tmp_path_factory.mktemp("gate") / "counts", faulty)
+def disk(request, tmp_path_factory):
+    env = {} if WINDOWS else request.getfixturevalue("faulty")("gated")  # see windows.py
+    disk = GatedDisk(tmp_path_factory.mktemp("gate") / "counts", env)
     yield disk
     disk.open()
 

@@ -17,6 +17,12 @@ from k3tui.checkpoint.archive import DTYPES
 from k3tui.checkpoint.headers import read_header
 from tools.proposals import proposing_from
 
+WINDOWS = sys.platform == "win32"
+if WINDOWS:
+    import windows
+
+    windows.name_signals()
+
 DATA = Path(__file__).parent / "data"
 K3, LINEAR = DATA / "oracle/k3", DATA / "oracle/kimi-linear"
 K31 = DATA / "oracle/k31"
@@ -134,10 +140,13 @@ def tune(folder, part, size=1000):
 def spawn(*args, env=None, patches=None, prelude="", **options):
     """`patches` sets constants, by their dotted names, and `prelude` is code to run first."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8", **options}
+    start = subprocess.Popen
+    if WINDOWS:
+        start, prelude = windows.Process, f"{windows.PRELUDE}\n{prelude}"
     patching = _PATCHING.format(patches or {})
     program = f"import k3tui.cli, pkgutil\n{prelude}\n{patching}\nexit(k3tui.cli.main())"
     command = [sys.executable, "-c", program] if patches or prelude else K3TUI
-    return subprocess.Popen([*command, *map(str, args)], env={**os.environ, **(env or {})}, **pipes)
+    return start([*command, *map(str, args)], env={**os.environ, **(env or {})}, **pipes)
 
 
 def wait_until(condition, interval=0.01):

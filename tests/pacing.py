@@ -25,9 +25,9 @@ class GatedDisk:
 
     BATCH = 48  # reads, of the 400 or so in a sweep of the K3 oracle
 
-    def __init__(self, path, faulty):
+    def __init__(self, path, env):
         self._counts = np.memmap(path, [("allowed", "u4"), ("begun", "u4")], "w+", shape=())
-        self.env = faulty("gated") | {"GATE": str(path)}
+        self.env = env | {"GATE": str(path)}
         self._stopped = path.with_suffix(".stopped")
 
     @property

@@ -1,7 +1,6 @@
 """The socket on which the server listens."""
 
 import ipaddress
-import os
 import socket
 
 from k3tui.errors import UsageError
@@ -39,8 +38,6 @@ def listen(host: str, port: int, public: bool) -> socket.socket:
 
 def _reason(error: OSError | UnicodeError) -> str:
     """The system's message for an error, without the address that `create_server` adds."""
-    if isinstance(error, socket.gaierror):
-        return str(error.strerror)
-    if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror.partition(" (while ")[0].rstrip(".")
     return str(error)

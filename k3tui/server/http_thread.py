@@ -1,10 +1,13 @@
 """Runs uvicorn beside the threads that a process has already."""
 
+import asyncio
 import socket
 import threading
 
 import uvicorn
 from starlette.types import ASGIApp
+
+from k3tui.system import new_event_loop
 
 _MAX_CONNECTIONS = 512
 _IDLE_SECONDS = 75  # longer than clients keep a connection, or one is closed just as they reuse it
@@ -24,8 +27,12 @@ class HttpThread:
             timeout_graceful_shutdown=2,
         )
         self._web = uvicorn.Server(config)
-        self._thread = threading.Thread(target=self._web.run, args=[[listener]], name="k3tui-http")
+        self._thread = threading.Thread(target=self._run, args=[[listener]], name="k3tui-http")
         self._thread.start()
+
+    def _run(self, listeners: list[socket.socket]) -> None:
+        with asyncio.Runner(loop_factory=new_event_loop) as runner:
+            runner.run(self._web.serve(listeners))
 
     def close(self) -> None:
         self._web.should_exit = True

@@ -1,6 +1,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,8 +83,8 @@ def result(cli, tmp_path):
 @pytest.fixture(scope="session")
 def faulty(tmp_path_factory):
     """The environment for a process whose system calls misbehave, as faults.c describes."""
-    if WINDOWS:
-        pytest.skip("faults.c needs LD_PRELOAD")
+    if sys.platform != "linux":
+        pytest.skip("faults.c needs Linux")
     library = tmp_path_factory.mktemp("faults") / "faults.so"
     source = Path(__file__).with_name("faults.c")
     flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]

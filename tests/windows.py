@@ -11,7 +11,9 @@ from pathlib import Path
 from k3tui.system import HANGUP, win32
 
 # A prelude, for `spawn`.
-PRELUDE = f"import sys\nsys.path.append({str(Path(__file__).parent)!r})\nimport windows\nwindows.set_up()"
+PRELUDE = (
+    f"import sys\nsys.path.append({str(Path(__file__).parent)!r})\nimport windows\nwindows.set_up()"
+)
 
 _RELAYED = (signal.SIGINT, signal.SIGTERM, HANGUP)
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from k3tui.attachments.sources import MAX_ATTACHMENT_BYTES, Range
-from k3tui.chat.attachments import Attachment
+from k3tui.chat.attachments import LEFT_OUT, Attachment
 from k3tui.errors import UsageError
 from k3tui.units import MB, format_size, plural
 
@@ -45,7 +45,7 @@ def stop_reading() -> None:
 
 
 def read_pdf(path: Path, name: str, pages: Range | None) -> Attachment:
-    """The text of some or all of the pages. The label names those whose text cannot be had."""
+    """The text of some or all of the pages. Its last line names those whose text cannot be had."""
     wanted = pages or Range()
     wanted.check(name, "page")
     found = _extract(path, name, wanted)
@@ -73,8 +73,10 @@ def read_pdf(path: Path, name: str, pages: Range | None) -> Attachment:
     extent = pages.describe("page", len(found["pages"])) if pages else plural(count, "page")
     if not texts:
         raise UsageError(_why_no_text(f"{name} ({extent})" if pages else name, faults))
-    notes = [f"{fault}: {_as_ranges(numbers)}" for fault, numbers in faults.items()]
-    return Attachment(f"{name} ({'; '.join([extent, *notes])})", "\n\n".join(texts))
+    if faults:
+        notes = (f"{_as_ranges(numbers)} ({fault})" for fault, numbers in faults.items())
+        texts.append(LEFT_OUT + "; ".join(notes))
+    return Attachment(f"{name} ({extent})", "\n\n".join(texts))
 
 
 def _why_no_text(name: str, faults: dict[str, list[int]]) -> str:

@@ -136,13 +136,13 @@ def _read_member(source: Source, file: str, left_out: LeftOut) -> Attachment | N
         if is_pdf(path):
             reason = "unreadable PDF"
             attachment = read_pdf(path, name, None)
-            if attachment.is_incomplete:
+            if attachment.left_out:
                 left_out.add("some pages", file)
             return attachment
         if size > MAX_ATTACHMENT_BYTES:
             reason = f"over {_LIMIT}"
         elif os.access(path, os.R_OK):
-            reason = "binary or not UTF-8"
+            reason = "not UTF-8"
             attachment = _read_file(path.absolute(), name)
             if not has_private_key(attachment.text):
                 return attachment

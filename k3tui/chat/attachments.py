@@ -1,15 +1,15 @@
 """How attachments stand in a prompt: each is a label, and then its text in a fence."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from k3tui.units import plural
 
-LEFT_OUT = "Left out: "  # begins the last line of a folder's text, if it has such a line
+LEFT_OUT = "Left out: "  # begins the last line of a folder's or a PDF's text, if any of it is
 
 _OPENING = re.compile(r"([^\n]+):\n(```+)\n")
-_EXTENT = re.compile(r" \((?:(?:line|page)s? \d|[\d,]+ (?:page|(file)))[^()]*\)\Z")
+_EXTENT = re.compile(r" \((?:lines? [\d-]+|(?P<parts>pages? [\d-]+|[\d,]+ (?:page|file)s?))\)\Z")
 
 
 class Attachment(NamedTuple):
@@ -32,17 +32,12 @@ class Attachment(NamedTuple):
 
     @property
     def left_out(self) -> str:
-        """What a folder or a glob left out, and why."""
-        extent = _EXTENT.search(self.label)
+        """The files or the pages that are left out, and why."""
         last_line = self.text[self.text.rfind("\n") + 1 :]
-        if extent and extent[1] and last_line.startswith(LEFT_OUT):
+        extent = _EXTENT.search(self.label)
+        if extent and extent["parts"] and last_line.startswith(LEFT_OUT):
             return last_line.removeprefix(LEFT_OUT)
         return ""
-
-    @property
-    def is_incomplete(self) -> bool:
-        """Whether files are left out, or the label lists pages that have no text."""
-        return bool(self.left_out) or ";" in self.label.removeprefix(self.name)
 
     @property
     def summary(self) -> str:
@@ -76,3 +71,10 @@ def split_attachments(prompt: str) -> list[Attachment]:
         found.append(attachment)
         start = after + 2
     return found
+
+
+def omissions(files: str) -> Iterator[str]:
+    """Says what each of the attachments in a text leaves out, if anything."""
+    for attachment in split_attachments(files):
+        if attachment.left_out:
+            yield f"leaves out {attachment.left_out}"

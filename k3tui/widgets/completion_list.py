@@ -27,7 +27,7 @@ class CompletionList(Widget):
     CompletionList {
         display: none;
         height: auto;
-        margin: 0 1;
+        padding: 0 1;
         background: $surface;
         text-wrap: nowrap;
         text-overflow: ellipsis;

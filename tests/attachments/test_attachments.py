@@ -10,7 +10,7 @@ from pdfs import PICTURE, pdf_of
 
 from k3tui.attachments import folders, pdf, reading
 from k3tui.attachments.sources import MAX_ATTACHMENT_BYTES, Source
-from k3tui.chat.attachments import Attachment, attach, split_attachments
+from k3tui.chat.attachments import Attachment, attach, omissions, split_attachments
 from k3tui.errors import UsageError
 
 
@@ -128,9 +128,10 @@ def test_a_folder_says_what_it_left_out(project):
     assert "hunter2" not in folder.text
     assert folder.summary == (
         "app/ (3 files) · left out: .env, deploy.txt (secret); manual.pdf (PDF); "
-        "logo.png (binary or not UTF-8); .gitignore, .git/ (hidden); "
+        "logo.png (not UTF-8); .gitignore, .git/ (hidden); "
         "out/, src/crash.trace (ignored)"
     )
+    assert list(omissions(read("app/src").block)) == ["leaves out crash.trace (ignored)"]
     assert read("app/src/").left_out == "crash.trace (ignored)"
     assert read("app/.env").text == "TOKEN=hunter2"
 
@@ -183,10 +184,10 @@ def test_a_pdf_gives_its_pages_and_names_those_with_no_text():
     writer.encrypt("", "owner", algorithm="AES-256")  # it opens freely, and forbids copying
     writer.write("times")
     assert read("times") == (
-        "times (4 pages; only pictures: pages 2-3)",
-        "[Page 1]\nFerry at 9\n\n[Page 4]\nBack at 5",
+        "times (4 pages)",
+        "[Page 1]\nFerry at 9\n\n[Page 4]\nBack at 5\n\nLeft out: pages 2-3 (only pictures)",
     )
-    assert read("times").is_incomplete
+    assert read("times").left_out == "pages 2-3 (only pictures)"
     with pytest.raises(UsageError, match=r"times \(pages 2-3\) has pictures and no text.*OCR"):
         read("times:2-3")
 
@@ -217,7 +218,7 @@ def test_a_pdf_is_held_to_its_limits_and_read_again_when_it_changes(monkeypatch)
     start = data.rindex(b">>\nstream\n") + 12
     write({"a.pdf": data[:start] + b"\xff" * 8 + data[start + 8 :]})
     assert read("*.pdf").summary == "*.pdf (1 file) · left out: a.pdf (some pages)"
-    assert read("a.pdf") == ("a.pdf (2 pages; damaged: page 2)", "[Page 1]\nUno")
+    assert read("a.pdf").text == "[Page 1]\nUno\n\nLeft out: page 2 (damaged)"
     monkeypatch.setattr(pdf, "MAX_SECONDS", 0)
     with pytest.raises(UsageError, match="was not read within the limit"):
         read("a.pdf:1")

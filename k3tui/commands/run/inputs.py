@@ -48,7 +48,7 @@ def read_attachments(args: Namespace, console: Console) -> list[str]:
     blocks = []
     for source in _sources(args):
         attachment = read_attachment(source)
-        if attachment.is_incomplete:
+        if attachment.left_out:
             console.warn(f"Attached {attachment.summary}")
         elif attachment.name != attachment.label:
             console.note(f"Attached {attachment.summary}")

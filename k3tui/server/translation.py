@@ -40,4 +40,6 @@ def function_call(id_: str, name: str, arguments: str | Json) -> Json:
 
 
 def paragraphs(*texts: str | None) -> str | None:
-    return "\n\n".join(filter(None, texts)) if any(texts) else texts[-1]
+    """The texts that are not None, with blank lines between them. None if there are none."""
+    given = [text for text in texts if text is not None]
+    return "\n\n".join(filter(None, given)) if given else None

@@ -194,7 +194,11 @@ def test_an_agents_conversation_gives_the_same_ids_in_all_three(served):
                 "role": "user",
                 "content": [{"type": "image", "source": source}, {"type": "text", "text": "Who?"}],
             },
-            {"role": "system", "content": [{"type": "text", "text": "It is May."}]},
+            {
+                "role": "system",
+                "content": [{"type": "text", "text": "It is May."}],
+                "output_config": {"effort": "low"},
+            },
             {
                 "role": "assistant",
                 "content": [
@@ -218,7 +222,7 @@ def test_an_agents_conversation_gives_the_same_ids_in_all_three(served):
         ],
         "tool_choice": {"type": "tool", "name": "ask", "disable_parallel_tool_use": True},
         "thinking": {"type": "adaptive", "display": "omitted"},
-        "output_config": {"effort": "low"},
+        "output_config": {"effort": "high"},
     }
     reply = message(served, metadata={"user_id": "1"}, **asked | common)
     found = reply.content[-1]

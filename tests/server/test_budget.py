@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import K3, PROMPT, Outcome
+from helpers import DEMO, K3, PROMPT, Outcome
 from serving import Served
 
 BUDGET = 200_000_000
@@ -48,3 +48,27 @@ def test_large_requests_are_refused_and_the_reply_beside_them_goes_on(disk, k3):
         choices = post(served, PROMPT, **many, max_tokens=30).json()["choices"]
         assert [len(choice["logprobs"]["top_logprobs"]) for choice in choices] == [30] * 32
         assert peak_rss(served) - before < 12_000_000  # as objects, they take twice that
+
+
+@pytest.mark.slow
+def test_counting_and_storing_stay_within_the_budget():
+    def count(words):
+        messages = [{"role": "user", "content": "a1" * words}]
+        return served.http.post("/v1/messages/count_tokens", json={"messages": messages})
+
+    with Served(DEMO, "--memory", "250MB") as served:
+        large = {"input": [{"role": "user", "content": "Hi", "id": "x" * 1_000_000}]}
+        ids = [
+            served.http.post("/v1/responses", json=large | {"max_output_tokens": 0}).json()["id"]
+            for _ in range(3)
+        ]
+        follow_ups = [
+            served.http.post("/v1/responses", json={"previous_response_id": id_, "max_tokens": 0})
+            for id_ in (ids[0], ids[2])
+        ]
+        assert [answer.status_code for answer in follow_ups] == [400, 200]  # 1% holds two
+
+        assert count(10_000).json()["input_tokens"] > 20_000
+        refusal = count(900_000)
+        assert refusal.status_code == 400 and "Counting that prompt would take" in refusal.text
+        assert peak_rss(served) <= 250_000_000

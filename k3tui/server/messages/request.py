@@ -56,19 +56,24 @@ def translate_message(body: Json) -> Translation:
     if body.get("tool_choice") is not None:
         chat |= _tool_choice(body["tool_choice"])
 
-    hint = Annotated[_OutputConfig | None, "an object with effort or format"]
-    config = checked("output_config", body.get("output_config"), hint) or _OutputConfig()
-    if config.effort:
-        chat["reasoning_effort"] = config.effort
-    if response_format := config.format or body.get("output_format"):
-        chat["response_format"] = response_format
+    if body.get("output_format"):
+        chat["response_format"] = body["output_format"]
+    for holder in (body, *(body.get("messages") or [])):  # a message may change it from there on
+        chat |= _output_fields(holder.get("output_config"))
     return Translation(chat, left_out)
+
+
+def _output_fields(given: Any) -> Json:
+    hint = Annotated[_OutputConfig | None, "an object with effort or format"]
+    config = checked("output_config", given, hint) or _OutputConfig()
+    fields = {"reasoning_effort": config.effort, "response_format": config.format}
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _tool(fields: Json) -> Json:
     tool = checked("A tool", fields, Annotated[_Tool, "an object with name and input_schema"])
     examples = f"Example inputs: {json_text(tool.input_examples)}" if tool.input_examples else None
-    description = paragraphs(tool.description, examples) if examples else tool.description
+    description = paragraphs(tool.description, examples)
     return function_tool(
         tool.name, description=description, parameters=tool.input_schema, strict=tool.strict
     )

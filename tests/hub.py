@@ -7,7 +7,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from helpers import PATIENCE
+import pytest
+from helpers import DEMO, PATIENCE
+from huggingface_hub import constants, hf_hub_url
+
+from k3tui.catalog.download.retries import Retries
+from k3tui.checkpoint.shards import INDEX
 
 LISTING = "the listing"
 VISION = "model-00015-of-000014.safetensors"  # which the `hub` fixture adds to the demo
@@ -137,3 +142,42 @@ class Handler(BaseHTTPRequestHandler):
         sent = {"drops": len(body) // 2, "stalls": len(body) // 2, "restarts and drops": 100}
         self.send(206 if start else 200, headers, body[: sent.get(fault)], len(body))
         return self.server.closing.wait(PATIENCE if fault == "stalls" else 0)
+
+
+@pytest.fixture(name="hub")
+def hub_fixture(monkeypatch, tmp_path):
+    """A running Hub that has the demo, and to which this process and its children turn."""
+    files = {path.name: path.read_bytes() for path in DEMO.iterdir()}
+    index = json.loads(files[INDEX])
+    index["weight_map"]["vision_tower.patch.weight"] = VISION
+    server = Hub()
+    server.files = {
+        **files,
+        INDEX: json.dumps(index).encode(),
+        VISION: b"eyes",
+        "modeling.py": b"#",
+    }
+    server.commits[server.head] = server.files
+    for name, value in {
+        "HF_ENDPOINT": server.url,
+        "HF_HOME": tmp_path / "hf",
+        "HF_HUB_CACHE": tmp_path / "hf/hub",
+        "no_proxy": "127.0.0.1",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    assert hf_hub_url(server.name, INDEX).startswith(server.url)  # nothing leaves this machine
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "hf/token"))
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", PATIENCE)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf/hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    server.pauses = []
+    monkeypatch.setattr(Retries, "sleep", lambda _, seconds: server.pauses.append(seconds))
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    yield server
+    server.closing.set()
+    server.shutdown()
+    server.server_close()

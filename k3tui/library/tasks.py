@@ -193,6 +193,8 @@ class Tasks:
             raise UsageError(f"{name} is busy.", "Wait for that, or pause it with Space.")
 
         def ended(update: TaskUpdate) -> None:
+            if self.predictions:  # it was made for the files as they were
+                self.predictions.models.pop(model, None)
             failure = f"The {task.noun} of {name} failed. " if update.failed else f"{name}: "
             self.outcomes.append(failure + update.outcome)
 

@@ -19,7 +19,7 @@ from k3tui.files import free_space
 from k3tui.library.deletion import Deletion
 from k3tui.library.entries import LibraryEntry, list_entries, remote_entry
 from k3tui.library.table import HEADINGS, STAR, ModelRow, ModelTable
-from k3tui.library.tasks import DownloadTask, ModelTask, PackTask, TaskProcess, Tasks
+from k3tui.library.tasks import DownloadTask, ModelTask, PackTask, SelfTestTask, TaskProcess, Tasks
 from k3tui.screens.controller import Controller
 from k3tui.screens.dialogs import (
     ChoiceDialog,
@@ -91,14 +91,18 @@ class LibraryScreen(Dialog[str]):
 
     # ---- Drawing ----
 
-    def _read(self) -> None:
-        """Lists the models again, and has their speeds predicted."""
+    def _read(self, *, predict: bool = True) -> None:
+        """Lists the models again. With `predict`, their speeds follow in a few seconds."""
         self._running_models = set(self._tasks.running)
-        entries = {entry.model: entry for entry in list_entries()}
-        for model, process in self._tasks.latest.items():
-            entries.setdefault(model, process.task.entry)  # a download with no file yet
-        self._entries = list(entries.values())
-        self._tasks.predict(self._entries, machine.available_memory() + machine.rss())
+        entries = list_entries()
+        for process in self._tasks.latest.values():
+            begun = process.task.entry
+            if not begun.local and all(entry.model != begun.model for entry in entries):
+                entries = [e for e in entries if e.local or e.repository != begun.repository]
+                entries.append(begun)  # a download that has no file yet
+        self._entries = entries
+        if predict:
+            self._tasks.predict(entries, machine.available_memory() + machine.rss())
         self._draw()
 
     def _tick(self) -> None:
@@ -165,6 +169,8 @@ class LibraryScreen(Dialog[str]):
         elif process and process.update.outcome:
             failed = process.update.failed
             state = plain(process.update.outcome, "$text-error" if failed else "$text-success")
+        elif process and isinstance(process.task, PackTask):
+            state = plain("Its pack is paused. Space resumes it.")
         elif row.problem and not entry.ours:
             state = plain(row.problem, "$text-error")
         else:
@@ -186,8 +192,8 @@ class LibraryScreen(Dialog[str]):
             keys.append("Enter open")
         elif not running:
             keys.append("Enter resume" if entry.local else "Enter download")
-        if running:
-            keys.append("Space pause")
+        if process and running:
+            keys.append("Space stop" if isinstance(process.task, SelfTestTask) else "Space pause")
         elif entry.complete or row.problem:
             keys += ["P pack"] if row.worth_packing else []
             keys.append("T self-test")
@@ -209,7 +215,7 @@ class LibraryScreen(Dialog[str]):
         entry = self._table.rows[event.option_index].entry
         if entry.complete:
             self.dismiss(entry.model)
-        else:
+        elif entry.model not in self._tasks.running:
             self.action_pause()
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
@@ -227,7 +233,7 @@ class LibraryScreen(Dialog[str]):
         process = self._tasks.latest.get(row.entry.model)
         if process and process.running:
             process.stop()
-            self._read()
+            self._read(predict=False)
         elif process and process.stopped and isinstance(process.task, DownloadTask | PackTask):
             self._start(process.task)
         elif not row.entry.complete:
@@ -235,7 +241,7 @@ class LibraryScreen(Dialog[str]):
 
     def _start(self, task: DownloadTask | PackTask) -> None:
         self._tasks.start(task)
-        self._read()
+        self._read(predict=all(entry.model != task.entry.model for entry in self._entries))
         self._highlight(task.entry.model)
         self._list.focus()
 
@@ -257,6 +263,12 @@ class LibraryScreen(Dialog[str]):
                 if choice is None:
                     return
                 layers = None if choice else layers
+            if entry.shortfall() and not layers:
+                raise UsageError(
+                    f"The drive of {entry.folder} is {format_size(entry.shortfall())} short.",
+                    "Make room, or name a folder on a larger drive. In a shell, `k3tui download "
+                    "NAME DIR DIR...` spreads a model over several.",
+                )
             self._start(DownloadTask(entry, layers))
 
     # ---- The pack, the self-test and deleting ----
@@ -294,7 +306,7 @@ class LibraryScreen(Dialog[str]):
         with showing_errors(self.app):
             if await ask(self.app, dialog):
                 self._tasks.start_selftest(row.entry, self._controller.model)
-                self._read()
+                self._read(predict=False)
 
     @work
     async def action_delete(self) -> None:

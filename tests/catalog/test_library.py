@@ -83,7 +83,7 @@ def test_doctor_opens_what_is_already_here(cli, hub, monkeypatch):
     assert cli("download", "smollm2").status == 0
     out = cli("doctor").out
     assert out.endswith("Next:\n  k3tui smollm2\n  k3tui download granite\n")
-    assert re.search(r"^smollm2 +11 MB +here ", out, re.MULTILINE) and out.count("\n") < 25
+    assert re.search(r"^smollm2 +10.9 MB +here ", out, re.MULTILINE) and out.count("\n") < 25
 
 
 @pytest.mark.parametrize(

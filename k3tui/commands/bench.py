@@ -26,6 +26,8 @@ def main(args: Namespace) -> int:
         raise UsageError("--gen and --prompt-tokens should be 1 or more.")
     with Console() as console, _open(args, console) as model:
         console.register(args.command, model.name)
+        for notice in model.take_notices():
+            console.warn(notice)
         benchmark = run_benchmark(model, args.prompt_tokens, args.gen, console.report)
     if args.json:
         _print_json(model, benchmark)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from k3tui import __version__
 from k3tui.errors import UsageError
 from k3tui.evaluation.shards import Shard
+from k3tui.server.address import DEFAULT_HOST, DEFAULT_PORT
 from k3tui.units import parse_duration, parse_integer, parse_number, parse_size, parse_time_of_day
 
 # ---- The kinds of entry ----
@@ -166,8 +167,13 @@ _ROUTING = [
     ),
 ]
 _LISTENING: list[Entry] = [
-    Argument("--host ADDRESS", str, "to listen on: 127.0.0.1", default="127.0.0.1"),
-    Argument("--port N", parse_integer, "8080, or 0 for any that is free", default=8080),
+    Argument("--host ADDRESS", str, f"to listen on: {DEFAULT_HOST}", default=DEFAULT_HOST),
+    Argument(
+        "--port N",
+        parse_integer,
+        f"{DEFAULT_PORT}, or 0 for any that is free",
+        default=DEFAULT_PORT,
+    ),
     OneOf(
         Argument("--api-key KEY", str, "that clients must send; or set K3TUI_API_KEY"),
         _switch("--no-api-key", "serve other machines without one"),

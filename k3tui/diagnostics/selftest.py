@@ -162,6 +162,9 @@ def _test_model(test: SelfTest, model: Model, recognition: Recognition, reporter
     layers = model.config.layers
     whole = layers == test.config.layers
     test.engine = _describe_engine(model)
+    if layers == test.layers:
+        for notice in model.take_notices():
+            reporter.notice(notice)
     known = recognition.key.answers if recognition.key else []
     answers = [answer for answer in known if (answer.layers or test.config.layers) == layers]
 

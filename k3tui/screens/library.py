@@ -19,7 +19,7 @@ from k3tui.files import free_space
 from k3tui.library.deletion import Deletion
 from k3tui.library.entries import LibraryEntry, list_entries, remote_entry
 from k3tui.library.table import HEADINGS, STAR, ModelRow, ModelTable
-from k3tui.library.tasks import DownloadTask, ModelTask, PackTask, SelfTestTask, TaskProcess, Tasks
+from k3tui.library.tasks import DownloadTask, ModelTask, PackTask, SelfTestTask, TaskProcess
 from k3tui.screens.controller import Controller
 from k3tui.screens.dialogs import (
     ChoiceDialog,
@@ -57,7 +57,7 @@ class LibraryScreen(Dialog[str]):
         super().__init__(classes="large")
         self.heading = heading
         self._controller = controller
-        self._tasks: Tasks = vars(controller)["tasks"]
+        self._tasks = controller.tasks
         self._current = controller.model.name if controller.model else ""
         self._headings = Static(classes="columns")
         self._list = OptionList(classes="tall")

@@ -45,7 +45,7 @@ def test_a_download_goes_on_during_a_chat_and_resumes_after_a_pause(hub):
 
     async def script(pilot, main):
         await enter_name(pilot, hub.name)
-        await sees(pilot, "own licence")
+        await sees(pilot, "It goes under")
         await pilot.press("enter")
         await until(pilot, lambda: has_partial(hub))
         await pilot.press("escape")
@@ -73,7 +73,7 @@ def test_quitting_pauses_a_download_and_the_next_window_resumes_it(hub):
 
     async def begin(pilot, main):
         await enter_name(pilot, hub.name)
-        await sees(pilot, "own licence")
+        await sees(pilot, "It goes under")
         await pilot.press("enter")
         await until(pilot, lambda: has_partial(hub))
 
@@ -142,7 +142,7 @@ def test_library_scenes(snapshot, monkeypatch):
 
         await take("table", "43 ms", "f6")
         assert isinstance(pilot.app.screen, LibraryScreen)
-        await take("offer", "own licence", "enter")
+        await take("offer", "It goes under", "enter")
         await take("downloading", "download 43%", "enter")
         await pilot.press("escape")
         main.query_one(TaskLine).draw()

@@ -13,6 +13,7 @@ from k3tui.text import printable
 
 MAX_INDEXED = 100_000  # paths below one folder
 _MAX_INDEXING_SECONDS = 3  # a cold disk or a network share may be far slower
+_NAME_BONUS = 15  # to a score out of 100, if the letters are all in a path's last name
 
 
 class PathFinder:
@@ -68,20 +69,21 @@ def _can_be_typed(path: str) -> bool:
 
 
 def _best_matches(letters: str, paths: list[str], count: int) -> list[str]:
-    from rapidfuzz import process  # it takes a few MB, which most sessions never need
+    from rapidfuzz import fuzz, process  # it takes a few MB, which most sessions never need
     from rapidfuzz.distance import LCSseq
 
     wanted = letters.lower()
 
-    def rank(path: str) -> tuple[bool | int | str, ...]:
+    def rank(path: str) -> tuple[float | str, ...]:
         lower = path.lower()
         name = lower.rpartition("/")[2]
+        is_in_name = LCSseq.similarity(wanted, name) == len(wanted)
         return (
             not path.startswith(letters) or "/" in path[len(letters) :],  # as a shell would go on
             not name.startswith(wanted),
             wanted not in name,
             wanted not in lower,
-            LCSseq.similarity(wanted, name) < len(wanted),
+            -fuzz.partial_ratio(wanted, lower) - (_NAME_BONUS if is_in_name else 0),
             len(path),
             path,
         )

@@ -37,9 +37,9 @@ def _read(file: BinaryIO, first: int, last: int, max_pages: int, max_bytes: int)
 
 def _read_page(page: PageObject) -> tuple[str, str]:
     """A page's text, and the reason if any of it is missing."""
-    # pypdf only logs a stream that it cannot decompress, and goes on with what it has.
+    # pypdf only logs an object that it cannot find or decompress, and goes on with what it has.
     complaints = BufferingHandler(sys.maxsize)
-    logging.getLogger("pypdf.filters").handlers = [complaints]
+    logging.getLogger("pypdf").handlers = [complaints]
     try:
         text = "\n".join([page.extract_text(), *_form_fields(page)]).strip()
         has_pictures = not text and bool(page.images.keys())
@@ -49,7 +49,7 @@ def _read_page(page: PageObject) -> tuple[str, str]:
     text = _LIGATURE.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
     if 2 * unknown > len(text):
         return "", "unknown letters"
-    if complaints.buffer:
+    if any(record.name == "pypdf.filters" or not text for record in complaints.buffer):
         return text, "damaged"
     if not text:
         return "", "only pictures" if has_pictures else "no text"

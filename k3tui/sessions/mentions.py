@@ -29,7 +29,7 @@ _MENTION = regex.compile(
         (?: "(?P<quoted>[^"\n]{{1,4096}})" | '(?P<quoted>(?:'\\''|[^'\n]){{1,4096}})'
         | “(?P<quoted>[^”\n]{{1,4096}})” ) {_RANGE}
         | "(?P<quoted>[^"\n]{{0,4096}}?/) (?!\S)  # a folder, as Tab leaves it
-        | (?P<bare>(?:\\[ ]|\S){{1,4096}})
+        | (?P<bare>(?:\\[ ]|(?!{_AT})\S){{1,4096}})
     )""",
     regex.VERBOSE,
 )

@@ -128,8 +128,7 @@ def test_a_folder_says_what_it_left_out(project):
     assert "hunter2" not in folder.text
     assert folder.summary == (
         "app/ (3 files) · left out: .env, deploy.txt (secret); manual.pdf (PDF); "
-        "logo.png (not UTF-8); .gitignore, .git/ (hidden); "
-        "out/, src/crash.trace (ignored)"
+        ".gitignore, .git/ (hidden); out/, src/crash.trace (ignored); logo.png (not UTF-8)"
     )
     assert list(omissions(read("app/src").block)) == ["leaves out crash.trace (ignored)"]
     assert read("app/src/").left_out == "crash.trace (ignored)"

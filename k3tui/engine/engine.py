@@ -19,7 +19,7 @@ from k3tui.checkpoint.identity import Identity, Sameness, compare_identities
 from k3tui.engine.draft_context import BACKLOG, MAX_WAITING, DraftContext
 from k3tui.engine.draft_model import DraftBlock, DraftModel, DraftPass
 from k3tui.engine.drives import Copy, Drive, Drives
-from k3tui.engine.failures import BUFFERED, draft_failure, lost_mirror, raise_for_status
+from k3tui.engine.failures import BUFFERED, SCALAR, draft_failure, lost_mirror, raise_for_status
 from k3tui.engine.handle import Handle
 from k3tui.engine.memory import MARGIN, BatchShape, MemoryAccount, largest_fitting
 from k3tui.engine.native import (
@@ -586,6 +586,8 @@ class Engine:
         notices = self._draft_failures + [lost_mirror(drive.name) for drive in drives if drive.lost]
         if self.counters().buffered_files:
             notices.append(BUFFERED)
+        if kernel_sets() == ["scalar"]:
+            notices.append(SCALAR)
         new = [notice for notice in notices if notice not in self._told]
         self._told.update(new)
         return new

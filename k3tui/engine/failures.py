@@ -15,6 +15,11 @@ BUFFERED = (
     "This filesystem refuses direct I/O or ignores it, so weights are read through the page cache "
     "and dropped from it at once. That is slower, and the output is the same."
 )
+SCALAR = (
+    "This processor has neither AVX2 with FMA nor NEON, so the engine uses its scalar kernels. "
+    "That is far slower, and the output is the same. A virtual machine or an emulator may be "
+    "hiding those instructions."
+)
 
 
 def raise_for_status(result: Any, files: TensorFiles, tiles: Trunk, step: int = 0) -> None:

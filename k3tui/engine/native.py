@@ -1,7 +1,6 @@
 """The compiled engine's binding, and the memory that Python hands to it."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,6 @@ __all__ = [
     "floats",
     "kernel_sets",
     "lib",
-    "read_direct",
     "softmax",
 ]
 
@@ -76,19 +74,6 @@ def floats(count: int, *, huge: bool = False) -> Floats:
     except (OSError, OverflowError):
         raise out_of_memory(format_size(4 * count)) from None
     return np.frombuffer(pages, np.float32, count)
-
-
-def read_direct(path: Path, offset: int, buffer: Floats) -> int:
-    """Reads past the page cache, as the engine does, and returns the bytes read.
-
-    The offset, the buffer and its size are multiples of ALIGNMENT.
-    """
-    got = ffi.new("int64_t *")
-    into = ffi.from_buffer("uint8_t[]", buffer)
-    result = lib.k3_read_direct(os.fsencode(path), offset, buffer.nbytes, into, got)
-    if result.status != lib.K3_OK:
-        raise OSError(None, ffi.string(result.message).decode(errors="replace"), str(path))
-    return int(got[0])
 
 
 def softmax(values: Floats) -> None:

@@ -408,11 +408,6 @@ bool k3_unpack(const uint8_t *packed, int64_t bytes, int64_t count, uint8_t *wei
 double k3_memory_speed(int kernels, int threads, int64_t bytes, double seconds);
 double k3_arithmetic_speed(int kernels, int threads, double seconds);
 
-/* One read past the page cache, as the engine makes them: the offset, the size and the buffer are
- * aligned. Sets `got` to the bytes read, which are fewer at the end of the file. */
-k3_result k3_read_direct(const char *path, int64_t offset, int64_t bytes, uint8_t *buffer,
-                         int64_t *got);
-
 /* Softmax in place, with the engine's own exp, so that a draw is the same on every machine. */
 void k3_softmax(float *values, int count);
 

@@ -2,7 +2,6 @@
 #include "kernels/kernels.h"
 #include "system/pool.h"
 #include "system/system.h"
-#include "weights/direct.h"
 
 #include <string.h>
 
@@ -55,14 +54,4 @@ double k3_arithmetic_speed(int kernels, int threads, double seconds) {
     trial t = {kernels_available(kernels), NULL};
     double rate = tasks_per_second(threads, threads * TASKS_PER_THREAD, spin_task, t, seconds);
     return rate * TASK_ROUNDS * SPIN_OPERATIONS;
-}
-
-k3_result k3_read_direct(const char *path, int64_t offset, int64_t bytes, uint8_t *buffer,
-                         int64_t *got) {
-    bool direct;
-    system_file *file = file_open_direct(path, &direct);
-    *got = file ? file_read(file, buffer, (size_t)bytes, offset) : -1;
-    const k3_result result = *got < 0 ? system_failure(0, offset) : (k3_result){.status = K3_OK};
-    file_close(file);
-    return result;
 }

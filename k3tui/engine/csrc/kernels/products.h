@@ -10,6 +10,13 @@
  *   SETTLE, fused, times, splat, load_lanes, load_table, widen_8, store_totals
  */
 
+/* clang puts off multiplies until after later loads, for which AVX2 has too few registers. */
+#if defined(__clang__) && defined(__x86_64__)
+enum { SETTLES_SUMS = sizeof(vector) == sizeof(__m256) };
+#else
+enum { SETTLES_SUMS = 0 };
+#endif
+
 enum { ROWS = STACKED * VECTORS, CACHE_LINE = 64 };
 
 INLINE void advance(k3_format format, cursor *at, size_t cols) {
@@ -38,10 +45,10 @@ INLINE void copy_sums(vector (*to)[VECTORS], vector (*from)[VECTORS], int count)
 
 /* ---- A few positions: bound by memory, so weights go straight into the multiply ---- */
 
-INLINE void add_product(k3_format format, vector *sum, vector weights, const float *x) {
+INLINE void add_product(k3_format format, int count, vector *sum, vector weights, const float *x) {
     *sum = fused(weights, load_lanes(x), *sum);
     /* Or else the compiler gathers these after the last row's decoding, and spills its results. */
-    if (!is_plain(format)) SETTLE(*sum);
+    if (!is_plain(format) || (SETTLES_SUMS && count > 1)) SETTLE(*sum);
 }
 
 enum { PAGE = 4096, STREAM_LEAD = 2048 };
@@ -119,7 +126,7 @@ INLINE void add_columns(k3_format format, const matrix *w, int first, size_t fro
                     const vector weights = step_of(format, decoded[j], i);
                     if (widened) widened[step + i][v] = weights;
                     UNROLL (p, count)
-                        add_product(format, &sums[p][v], weights,
+                        add_product(format, count, &sums[p][v], weights,
                                     x + p * b.x_stride + 8 * (step + i));
                 }
             }
@@ -131,7 +138,7 @@ INLINE void add_columns(k3_format format, const matrix *w, int first, size_t fro
             const vector weights = widen_8(format, &rows[v * STACKED]);
             if (widened) widened[step][v] = weights;
             UNROLL (p, count)
-                add_product(format, &sums[p][v], weights, x + p * b.x_stride + 8 * step);
+                add_product(format, count, &sums[p][v], weights, x + p * b.x_stride + 8 * step);
         }
         UNROLL (r, ROWS) advance(format, &rows[r], 8);
     }
@@ -236,6 +243,7 @@ INLINE void add_step(const vector *weights, const float *x, size_t x_stride, int
         UNROLL (i, held_count) {
             vector *sum = hold_weights ? &sums[j][i] : &sums[i][j];
             *sum = fused(held[i], passing, *sum);
+            if (SETTLES_SUMS) SETTLE(*sum);
         }
     }
 }

@@ -275,9 +275,7 @@ class MainScreen(Screen[None]):
             self.status.show(f"{progress}{suffix}", progress.fraction)
 
     def _note_above_status(self) -> str:
-        """Returns Tab's completions, or the cost of queueing the draft."""
-        if self.prompt.completions:
-            return one_line(f"Tab completes: {' · '.join(self.prompt.completions[:40])}")
+        """Returns the cost of queueing the draft, or why it cannot be queued."""
         if self.busy and self.prompt.text and self._cost:
             return one_line(f"Enter queues it: {self._cost}" if self._sendable else self._cost)
         return ""
@@ -638,13 +636,15 @@ class MainScreen(Screen[None]):
         if not cost:
             return False
         controller = self.controller
-        if cost.new <= 1:
-            lead_in = ""
-        elif turn.model in ("", controller.model_name):
-            lead_in = "No State is saved at the end of that prompt, so it costs"
-        else:
-            lead_in = f"{short_name(controller.model_name)} must first read the conversation:"
-        if not await self.sender.agree(cost, lead_in, "Retry", samples):
+        question = None
+        if cost.new > 1 and turn.model not in ("", controller.model_name):
+            name = short_name(controller.model_name)
+            message = f"{name} must first read the conversation: {cost}."
+            question = ConfirmDialog(f"Retry with {name}", message, "Retry")
+        elif cost.new > 1:
+            message = f"No State is saved at the end of that prompt, so it costs {cost}."
+            question = ConfirmDialog("A recompute", message, "Retry")
+        if not await self.sender.agree(cost, question, samples):
             return False
         controller.conversation.retry(turn)
         self._generate(samples)

@@ -133,8 +133,10 @@ class Sender:
             return False
         if ahead or session.pending_replies:
             return True
-        unseen = not cost_seen and bool(session.path) and cost.seconds > LONG_SECONDS
-        return await self.agree(cost, "Sending it costs" if unseen else "", "Send")
+        question = None
+        if not cost_seen and cost.seconds > LONG_SECONDS:
+            question = ConfirmDialog("A long prefill", f"Sending that costs {cost}.", "Send")
+        return await self.agree(cost, question)
 
     async def fit(self, costing: Costing, *, slow: bool = False) -> PrefillCost | None:
         """What a change costs. At a full context, None unless the user lets the oldest turns go."""
@@ -157,16 +159,14 @@ class Sender:
         return cost
 
     async def agree(
-        self, cost: PrefillCost, lead_in: str = "", verb: str = "", samples: int | None = None
+        self, cost: PrefillCost, question: ConfirmDialog | None, samples: int | None = None
     ) -> bool:
-        """Asks about a reply that may be very long, and with a `lead_in`, about its prefill."""
+        """Asks about a reply that may be very long, or else any `question` about its prefill."""
         app, conversation = self._screen.app, self._controller.conversation
         worst = worst_case(conversation, cost, samples)
         if has_price(conversation.session, worst):
             return await agree_price(app, conversation.session, worst)
-        if not lead_in:
-            return True
-        return bool(await ask(app, ConfirmDialog("A recompute", f"{lead_in} {cost}.", verb)))
+        return not question or bool(await ask(app, question))
 
 
 def _is_slow(text: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from k3tui.catalog.names import short_name
-from k3tui.errors import ContextError
+from k3tui.errors import BudgetError, ContextError
 from k3tui.model import Model
 from k3tui.sessions.composer import Composer
 from k3tui.sessions.turns import Turn
@@ -96,9 +96,10 @@ def _too_long(model: Model, tokens: int) -> ContextError:
 
 
 def _check_budget(model: Model, length: int) -> None:
-    if not model.states_that_fit(length, 1):
-        size = format_size(model.engine.account.state_bytes(length))
+    try:
+        model.check_spare(model.engine.account.in_place_of_states(1, length))
+    except BudgetError as error:
         raise ContextError(
-            f"Too long for the memory budget: {length:,} tokens need a State of {size}.",
+            f"Too long for the memory: {length:,} tokens need {format_size(error.min_budget)}.",
             cure="Send less, or raise the budget with F2.",
-        )
+        ) from None

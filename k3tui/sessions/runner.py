@@ -18,6 +18,7 @@ from k3tui.scheduler.scheduler import Scheduler
 from k3tui.scheduler.state_cache import StateCache
 from k3tui.scheduler.worker import Failed, JobEvent, Worker
 from k3tui.sessions.conversation import Conversation
+from k3tui.sessions.deadline import format_deadline
 from k3tui.sessions.processes import PUBLISH_SECONDS, OwnProcess, Task
 from k3tui.sessions.replies import Reply
 from k3tui.sessions.session import Session
@@ -114,6 +115,9 @@ class OpenSession:
             return Task(self.session.id, self.title, queued=queued)
         progress = _slowest(replies).progress
         status = f"{self.status}, {format_time(progress.seconds_per_token)} a token"
+        deadline = self.session.deadline
+        if deadline:
+            status += f", to answer by {format_deadline(deadline)}"
         return Task(
             self.session.id, self.title, status, time.time() + progress.seconds_left, queued
         )

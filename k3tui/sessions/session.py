@@ -283,6 +283,8 @@ class Session:
         turn.finish = reason
         if done:
             self.pending_replies.pop(turn, None)
+        if done and not self.pending:
+            self.keep_deadline(None)
 
     def go_to(self, head: int | None) -> None:
         """Makes a turn the head. What followed it stays, as a branch."""
@@ -305,7 +307,7 @@ class Session:
 
     @property
     def deadline(self) -> float | None:
-        """The Unix time by which its work is to be answered. Past it, that binds no new work."""
+        """The Unix time by which its present or next work is to be answered."""
         expired = self._deadline is not None and self._deadline < time.time()
         return None if expired and not self.pending else self._deadline
 

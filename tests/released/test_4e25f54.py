@@ -149,6 +149,13 @@ def test_a_session_is_exported_as_it_was(released_home, cli):
     assert_includes(exported(cli), json.loads((RELEASE / "export.json").read_text()))
 
 
+def test_its_replies_are_credited_to_the_session_s_model(released_home, cli):
+    session = exported(cli)
+    (turn,) = session["turns"]
+    usage = {"model": STORED_MODEL, "tokens": len(turn["tokens"]), "seconds_per_token": None}
+    assert turn["usage"] == [usage] and turn["model"] == STORED_MODEL
+
+
 def test_unfinished_work_is_listed_and_can_be_given_up(released_home, cli):
     status = cli("status").out
     assert "Is this a fox?" in status and "1 queued prompt" in status

@@ -105,6 +105,14 @@ def test_a_damaged_session_is_named_and_can_be_deleted_and_the_others_work(damag
     assert [summary.title for summary in SessionStore().summaries()] == ["Sound"]
 
 
+def test_a_migration_credits_no_reply_that_the_last_model_cannot_have_generated(home):
+    shutil.copytree(DATA / "c222531/home", home)
+    sql(home, "UPDATE turns SET vocabulary = 'another' WHERE id = 1")
+    sql(home, "UPDATE tokens SET logprob = NULL, alternatives = NULL WHERE turn = 2")
+    turns = SessionStore().read(1).all_turns()
+    assert [turn.model for turn in turns] == ["", "", "kimi-linear"]
+
+
 def test_an_id_past_the_vocabulary_is_never_computed(home):
     store_session("Damaged")
     sql(home, "UPDATE tokens SET id = 256 WHERE place = 1")

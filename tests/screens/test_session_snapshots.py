@@ -1,4 +1,4 @@
-"""The screens for changing models, refusals and deadlines. Look at what `--snapshot-update` draws."""
+"""Changing models, refusals and deadlines. Look at what `--snapshot-update` draws."""
 
 from datetime import datetime
 from itertools import count
@@ -34,8 +34,8 @@ class Scenes(Actor):
 
     async def shoot(self, name, draft="", keys=(), shown=""):
         for width, height in SIZES:
-            self.main.prompt.set_value(draft)
             await self.resize(width, height)
+            self.main.prompt.set_value(draft)
             await self.pilot.press(*keys)
             await sees(self.pilot, shown)
             await self.settle()
@@ -66,13 +66,7 @@ class Scenes(Actor):
         await until(self.pilot, lambda: gate.reached)
         await self.shoot("refused", shown="Not sent")
         await self.shoot("refused-list", keys=["ctrl+u"], shown="Not sent.")
-        for width, height in SIZES:
-            await self.resize(width, height)
-            self.main.prompt.set_value("/model demo")
-            await self.pilot.press("enter")
-            await sees(self.pilot, "One model at a time")
-            self.taken[f"busy-{width}x{height}"] = self.pilot.app.export_screenshot(simplify=True)
-            await self.pilot.press("escape")
+        await self.shoot("busy", "/model demo", ["enter"], "One model at a time")
 
     async def price(self):
         self.monkeypatch.setattr(Model, "predict_decoding", lambda *_: 15)
@@ -97,6 +91,7 @@ def test_scene(name, snapshot, monkeypatch):
         await getattr(scenes, name)()
         taken.update(scenes.taken)
 
-    drive(script, new_app("demo", mode="chat", thinking="off" if name == "models" else "default"))
+    thinking = "off" if name == "models" else "default"
+    drive(script, new_app("demo", preset="laptop", mode="chat", thinking=thinking))
     stored = snapshot.use_extension(SVGImageExtension)
     assert not [picture for picture, svg in taken.items() if stored(name=picture) != svg]

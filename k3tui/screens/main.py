@@ -261,7 +261,8 @@ class MainScreen(Screen[None]):
         elif not reply and wanted:
             self.status.show(f"Sending opens {short_name(wanted)}. F6 chooses another model")
         elif not reply:
-            self.status.show("" if self.busy else self._cost)
+            asking = isinstance(self.app.screen, ConfirmDialog)  # which may give another cost
+            self.status.show("" if self.busy or asking else self._cost)
         elif reply.progress.waiting and controller.clients:
             self.status.show("Waiting for its turn: the server's clients have the sweep")
         elif reply.progress.waiting and not all(
@@ -664,7 +665,8 @@ class MainScreen(Screen[None]):
             images, setup = conversation.images_in(text, turn), conversation.setup_like(turn)
             whole = attach(text, [files])
             costing = partial(message_cost, text=whole, setup=setup, instead_of=turn, images=images)
-            if await self.sender.fit(costing, slow=True):
+            prefill = await self.sender.fit(costing, slow=True)
+            if prefill and await self.sender.agree(prefill, None):
                 self.controller.conversation.say(text, setup, turn.seed, turn, files, images)
                 self._generate()
 

@@ -77,8 +77,8 @@ class ModelSwitcher:
             f"{short_name(controller.model.name)} is still generating for {' and '.join(users)}. "
             f"Stop that, to open {short_name(name)}? {after.strip()}"
         )
-        dialog = ConfirmDialog("One model at a time", message, "Stop it", "Let it finish")
-        if not await ask(self._screen.app, dialog):
+        dialog = ConfirmDialog("One model at a time", message, "Let it finish", "Stop it")
+        if await ask(self._screen.app, dialog) is not False:  # Esc lets it finish too
             return False
         self._screen.stop(*working)
         return True

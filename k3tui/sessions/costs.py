@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from k3tui.catalog.names import short_name
-from k3tui.chat.attachments import attach
+from k3tui.chat.attachments import attach, omissions
 from k3tui.images.image import Image
 from k3tui.request.prompt import Prompt, format_of
 from k3tui.scheduler.progress import predict_encoding, predict_prefill
@@ -181,6 +181,7 @@ def preview(
         fit = conversation.model.vision.fit
         sizes = {image.name: f" as {plural(fit(image).positions, 'token')}" for image in images}
         facts.append(f"with {', '.join(name + sizes.get(name, '') for name in names)}")
+        facts += omissions(files)
         if images:
             facts.append("F5 shrinks images")
     elif text and conversation.session.path and not (files or instead_of or queued or setup.chat):

@@ -32,7 +32,7 @@ class QueuedPrompts(Static):
             lines[-1] = Content(f"and {len(queue) - _MAX_LINES + 1} more")
         if refused:
             more = f" and {len(refused) - 1} more" if len(refused) > 1 else ""
-            about = f"{one_line(refused[0].summary, 30)}{more}. Ctrl+U edits or cancels it."
+            about = f"{one_line(refused[0].summary, 30)}{more} · Ctrl+U edits or cancels it"
             reason = Content(one_line(refused[0].refusal))
             lines[:0] = [Content.assemble(("Not sent ", "$text-error"), about), reason]
         lines += map(Content, filter(None, notes))

@@ -115,7 +115,7 @@ def test_another_session_s_reply_is_named_and_stopped_only_if_the_user_agrees(mo
         await press(pilot, "escape")
         assert main.controller.runner.replies
         await command(pilot, f"/model {wise}", "Stop it")
-        await press(pilot, "enter")
+        await press(pilot, "tab", "enter")
         assert main.controller.model.name == str(wise) and not main.controller.runner.working
         assert pilot.app.screen is main
 

@@ -16,6 +16,7 @@ from k3tui.screens.controller import Controller
 from k3tui.server.address import listen
 from k3tui.sessions.processes import work_processes
 from k3tui.system import STOP_WORK, has_terminal, share_one_heap
+from k3tui.text import printable
 from k3tui.units import plural
 
 
@@ -34,6 +35,8 @@ def main(args: Namespace) -> int:
         gc.freeze()  # a full collection over all that is loaded by now would stall a keystroke
         sys.setswitchinterval(0.0005)  # or each step of a key waits 5 ms for a busy Python thread
         app.run()
+    for farewell in controller.tasks.farewells:
+        print(printable(farewell))
     detached = controller.runner.detached_sessions
     if detached:
         print(

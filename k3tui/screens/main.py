@@ -33,7 +33,7 @@ from k3tui.screens.sending import Sender
 from k3tui.screens.serving import manage_server
 from k3tui.screens.sessions import SessionScreen, export_session
 from k3tui.screens.settings import SettingsScreen
-from k3tui.screens.slash import complete_command, parse_command
+from k3tui.screens.slash import complete_command, describe_command, parse_command
 from k3tui.screens.switching import ModelSwitcher
 from k3tui.screens.system_prompts import SystemPromptScreen, resolve_system_prompt
 from k3tui.screens.turns import EditScreen, TurnScreen
@@ -165,6 +165,7 @@ class MainScreen(Screen[None]):
         with suppress(K3Error):
             self.prompt.sent_prompts = self.controller.store.history()
         self.prompt.slash_completer = self._complete_command
+        self.prompt.slash_meaning = describe_command
         self.app.set_class(not self.controller.settings.panel, "-no-panel")
         self._restore_draft()
         self.switcher.load(self._first_model)

@@ -9,13 +9,14 @@ from driving import Gate, drive, idle, new_app, sees, send, until
 from helpers import DEMO, K3, spawn, wait_until
 from serving import Served
 
+from k3tui.engine.engine import Engine
 from k3tui.running import running_processes
 
 TALE = "Once upon a time there was a poor woodcutter who lived by a great forest. " * 6
 
 
 async def start_serving(pilot, main):
-    main.action_serve("0")
+    await main.run_action("serve('0')")
     await sees(pilot, "Serving demo")
     return openai.AsyncOpenAI(base_url=main.controller.server.url, api_key="any", max_retries=0)
 
@@ -35,17 +36,23 @@ def test_clients_share_sweeps_with_sessions_and_never_their_states(monkeypatch, 
         assert first.usage.prompt_tokens_details.cached_tokens == 0
 
         gate = Gate(monkeypatch, after=0)
-        sweeps = []
-        main.controller.runner.worker.listeners.append(sweeps.append)
+        sizes, gated = [], Engine.sweep
+
+        def sweep(engine, runs, *rest):
+            sizes.append(len(runs))
+            return gated(engine, runs, *rest)
+
+        monkeypatch.setattr(Engine, "sweep", sweep)
         waiting = asyncio.create_task(complete(client, "The king"))
         await sees(pilot, "AsyncOpenAI")
         main.prompt.set_value(" Then")
         await pilot.press("enter")
-        await until(pilot, lambda: "AsyncOpenAI: " in cli("status").out)
+        await until(pilot, lambda: main.controller.reply)
+        await until(pilot, lambda: "AsyncOpenAI: " in running_processes()[0].progress)
         gate.opened.set()
         await waiting
         await idle(pilot)
-        assert max(getattr(sweep, "tokens", 0) for sweep in sweeps) >= 2
+        assert max(sizes) == 2
         await client.close()
 
     drive(script, new_app(max_tokens=6))
@@ -56,16 +63,16 @@ def test_a_change_of_model_is_never_silent_for_clients():
     async def script(pilot, main):
         client = await start_serving(pilot, main)
         before = await complete(client, "The king")
-        main.load(str(K3))
+        main.switcher.load(str(K3))
         await sees(pilot, "Paused: demo")
         with pytest.raises(openai.InternalServerError, match="does not have demo open"):
             await complete(client)
         await idle(pilot)
-        main.load("demo")
+        main.switcher.load("demo")
         await sees(pilot, "Serving demo")
         assert (await complete(client, "The king")).choices == before.choices
 
-        main.action_serve()
+        await main.run_action("serve")
         await sees(pilot, "/v1/completions 200")
         await pilot.press("enter")
         await until(pilot, lambda: not main.sidebar.display)

@@ -60,7 +60,7 @@ def echoes() -> None:
     for mode in ("continuation", "chat"):
         write_long_session(mode)
         with closing(Terminal("--continue")) as terminal:
-            terminal.wait_for("In use")
+            terminal.wait_for("RSS")
             terminal.type("\r")
             terminal.wait_for("Prefilling 20,")
             echo(terminal, f"with {TRANSCRIPT:,} tokens of {mode}")
@@ -74,7 +74,7 @@ def echoes() -> None:
 def app_token_seconds(model: str) -> float:
     """By the clock, between two tokens' arrival in the database."""
     with closing(Terminal(model)) as terminal, closing(SessionStore()) as store:
-        terminal.wait_for("In use")
+        terminal.wait_for("RSS")
         terminal.type("1\r")
         terminal.wait_for("Token ")
         times = []

@@ -58,7 +58,7 @@ def main() -> None:
         remember({"seed": 1, "max_tokens": 1000, "preset": "450MB"})
         terminal = Terminal(_MODEL, "--chat", env={"COLORTERM": "truecolor"}, rows=_ROWS)
         with closing(terminal):
-            terminal.wait_for("In use", 90)
+            terminal.wait_for("RSS", 90)
             moments = list(record(terminal))
     drawn = list(frames(terminal.received, moments))
     save_gif(drawn, DOCS / "dial.gif")

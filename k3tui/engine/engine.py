@@ -78,6 +78,7 @@ class Status:
     pinned_bytes: int
     cached_bytes: int
     state_bytes: int
+    idle: bool  # no job is running, though weights may be preloading
 
 
 class Engine:
@@ -621,7 +622,8 @@ class Engine:
             filled=self.planner.shares(filled),
             pinned_bytes=sum(self.planner.sizes(filled)),
             cached_bytes=counters.cached_experts * self.planner.slot,
-            state_bytes=self.account.held_by_live_states(),
+            state_bytes=self.account.written_by_states(progress.layer if progress else 0),
+            idle=self._preloaded is not None,
         )
 
 

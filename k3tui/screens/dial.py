@@ -1,8 +1,10 @@
 """The dial: a dialog that changes the memory budget, even in the middle of a token."""
 
+import asyncio
 from collections.abc import Iterable
 from functools import partial
 
+from textual import work
 from textual.binding import Binding
 from textual.containers import Horizontal
 from textual.content import Content
@@ -12,18 +14,20 @@ from textual.widgets import Static
 
 from k3tui.config import budget_of
 from k3tui.errors import K3Error
-from k3tui.model import PRESETS, Budget, PresetEstimate
+from k3tui.model import Budget, PresetEstimate
+from k3tui.screens.budgets import BudgetChoices, PresetRow, held
 from k3tui.screens.controller import Controller
 from k3tui.screens.dialogs import Dialog, plain, showing_errors
 from k3tui.units import format_size, format_time
 from k3tui.widgets.chart import MEASURED, Chart, ChartPoint
 from k3tui.widgets.fields import LineField
 from k3tui.widgets.gauges import MUTED
-from k3tui.widgets.readings import advise
+from k3tui.widgets.readings import Readings
 
-_STOPS = 32  # budgets, spaced geometrically from the minimum to the largest that helps
 _DEBOUNCE_SECONDS = 0.3  # before a budget applies, so that passing over a small one unpins nothing
 _PREDICT_SECONDS = 3  # between predictions, whose rates every sweep corrects
+_FULL_SHARE = 0.95  # of the weights that a budget holds, from which its prediction applies
+_BUSY_HEADING = "The dial: other programs are busy, which lengthens these times"
 
 
 class DialScreen(Dialog[None]):
@@ -40,28 +44,14 @@ class DialScreen(Dialog[None]):
     keys = "←→ turn · ↑↓ presets · or type a size · Enter keep · Esc go back"
 
     def __init__(self, controller: Controller) -> None:
-        super().__init__(classes="large")
+        super().__init__()
         self._controller = controller
-        self._model = controller.conversation.model
+        self._model = controller.open_model
         self._before = self._model.engine.budget
         self._field = LineField(self._before.name, compact=True)
         self._debounce: Timer | None = None
-        self._predict()
-        self._selected = self._model.estimate_preset(self._before, controller.context)
-
-    def _predict(self) -> None:
-        """Estimates the speed at each preset, and at each of the dial's stops."""
-        model = self._model
-        context = self._controller.context
-        self._presets = model.estimate_presets(context)
-        unlimited = model.estimate_preset(Budget(1 << 60), context).plan
-        min_size = model.sizes().min_budget
-        max_size = min(min_size + unlimited.size, max(preset.ceiling for preset in self._presets))
-        sizes = (min_size * (max_size / min_size) ** (n / (_STOPS - 1)) for n in range(_STOPS))
-        round_sizes = sorted({max(int(float(f"{size:.2g}")), min_size) for size in sizes})
-        self._stops = [
-            model.estimate_preset(budget_of(format_size(size)), context) for size in round_sizes
-        ]
+        self._choices = BudgetChoices(self._model, controller.context)
+        self._selected = self._choices.estimate(self._before)
 
     def body(self) -> Iterable[Widget]:
         yield Horizontal(Static("Memory", id="label"), self._field, Static(id="time"), id="dial")
@@ -69,32 +59,28 @@ class DialScreen(Dialog[None]):
         yield Static(id="detail")
 
     def on_mount(self) -> None:
+        self._make_room(True)
         self._draw()
         self.set_interval(_PREDICT_SECONDS, self._predict_again)
 
-    def _predict_again(self) -> None:
-        self._predict()
+    @work(exclusive=True)
+    async def _predict_again(self) -> None:
+        """Replaces all the estimates at once. They are made in a thread, since K3's are slow."""
+        context = self._controller.context
+        self._choices = await asyncio.to_thread(BudgetChoices, self._model, context)
         self._read_field()
 
     # ---- Choosing ----
 
     def action_turn(self, step: int) -> None:
-        here = self._selected.ceiling
-        beyond = [stop for stop in self._stops[::step] if (stop.ceiling - here) * step > 0]
-        if beyond:
-            self._move_to(beyond[0])
+        self._move_to(self._choices.next_stop(self._selected, step))
 
     def action_preset(self, step: int) -> None:
-        if self._selected.preset in PRESETS:
-            index = PRESETS.index(self._selected.preset)
-            self._move_to(self._presets[(index + step) % len(PRESETS)])
-            return
-        here = self._selected.ceiling
-        by_size = sorted(self._presets, key=lambda preset: preset.ceiling)[::step]
-        beyond = (preset for preset in by_size if (preset.ceiling - here) * step >= 0)
-        self._move_to(next(beyond, by_size[-1]))
+        self._move_to(self._choices.next_preset(self._selected, step))
 
-    def _move_to(self, estimate: PresetEstimate) -> None:
+    def _move_to(self, estimate: PresetEstimate | None) -> None:
+        if not estimate:  # the end of the range
+            return
         self._selected = estimate
         self._field.value = estimate.preset
         self._field.select_all()  # so that typing replaces it
@@ -117,7 +103,7 @@ class DialScreen(Dialog[None]):
         text = self._field.value.strip()
         try:
             budget = self._before if text == self._before.name else budget_of(text)
-            self._selected = self._model.estimate_preset(budget, self._controller.context)
+            self._selected = self._choices.estimate(budget)
         except K3Error:
             self._draw("Type a size, such as 12 GB, or a preset's name.")
             return False
@@ -143,7 +129,12 @@ class DialScreen(Dialog[None]):
     def _leave(self) -> None:
         if self._debounce:
             self._debounce.stop()
+        self._make_room(False)
         self.dismiss(None)
+
+    def _make_room(self, wanted: bool) -> None:
+        """Moves the end of the transcript above the dial, or back, in the frame that shows that."""
+        self.app.screen_stack[0].set_class(wanted, "-dialling")
 
     # ---- Drawing ----
 
@@ -151,34 +142,33 @@ class DialScreen(Dialog[None]):
         monitor = self._controller.monitor
         return monitor.measured(estimate.preset) if monitor else None
 
-    def _nearest(self, estimate: PresetEstimate) -> int:
-        """Returns the index of the stop that holds the closest amount of weights to `estimate`.
-
-        Totals only break ties, since a small model's presets cap the weights and not the total.
-        """
-        gaps = [
-            (abs(stop.plan.size - estimate.plan.size), abs(stop.ceiling - estimate.ceiling))
-            for stop in self._stops
-        ]
-        return gaps.index(min(gaps))
-
     def _draw(self, error: str = "") -> None:
+        monitor = self._controller.monitor
+        readings = monitor.read() if monitor else None
+        busy = readings and readings.busy_share
+        self.query_one("#frame").border_title = _BUSY_HEADING if busy else self.heading
+        self._draw_chart()
+        self.query_one("#presets", Static).update(self._table())
+        has_time = not (error or self._selected.too_small)
+        self.query_one("#time", Static).update(self._time() if has_time else "", layout=False)
+        if has_time:
+            detail = self._detail(readings)
+        else:
+            detail = plain(error or self._selected.refusal, "$text-warning")
+        self.query_one("#detail", Static).update(detail, layout=False)
+
+    def _draw_chart(self) -> None:
+        choices = self._choices
         measured = {}  # by the index of a stop
-        for estimate in (*self._stops, *self._presets, self._selected):
+        for estimate in (*choices.stops, *choices.presets, self._selected):
             seconds = self._measured(estimate)
             if seconds:
-                measured[self._nearest(estimate)] = seconds
+                measured[choices.nearest_stop(estimate)] = seconds
         points = [
             ChartPoint(stop.ceiling, stop.prediction.seconds, measured.get(n), not stop.refusal)
-            for n, stop in enumerate(self._stops)
+            for n, stop in enumerate(choices.stops)
         ]
-        self.query_one(Chart).show(points, self._nearest(self._selected))
-        rows = Content("\n").join(map(self._row, self._presets))
-        self.query_one("#presets", Static).update(rows, layout=False)
-        self.query_one("#time", Static).update("" if error else self._time(), layout=False)
-        refusal = error or self._selected.refusal
-        detail = plain(refusal, "$text-warning") if refusal else self._detail()
-        self.query_one("#detail", Static).update(detail, layout=False)
+        self.query_one(Chart).show(points, choices.nearest_stop(self._selected))
 
     def _time(self) -> Content:
         predicted = (format_time(self._selected.prediction.seconds), "bold $text-warning")
@@ -189,20 +179,44 @@ class DialScreen(Dialog[None]):
             time += Content.assemble(label, (format_time(measured), "bold"))
         return time
 
-    def _row(self, estimate: PresetEstimate) -> Content:
-        time = "no room" if estimate.refusal else format_time(estimate.prediction.seconds)
-        row = f"{estimate.preset:11}{format_size(estimate.ceiling):>8}{time:>8}"
-        if estimate.preset == self._selected.preset:
-            return Content.styled(f"▶ {row}", "bold $text-warning")
-        return Content.styled(f"  {row}", MUTED if estimate.refusal else "")
+    def _table(self) -> Content:
+        rows = self._choices.rows
+        name_width = max(len(row.label) for row in rows)
+        size_width = max(len(self._cap(row)) for row in rows)
+        lines = []
+        for row in rows:
+            estimate = row.estimate
+            time = "no room" if estimate.too_small else format_time(estimate.prediction.seconds)
+            line = f"{row.label:{name_width}} {self._cap(row):>{size_width}} {time:>7}"
+            if self._selected.preset in row.names:
+                lines.append(Content.styled(f"▶ {line}", "bold $text-warning"))
+            else:
+                lines.append(Content.styled(f"  {line}", MUTED if estimate.refusal else ""))
+        return Content("\n").join(lines)
 
-    def _detail(self) -> Content:
-        plan = self._selected.plan
-        prediction = self._selected.prediction
+    def _cap(self, row: PresetRow) -> str:
+        """Returns what a preset caps: the whole process, or only the weights of a small model."""
+        if self._model.small:
+            weights = held(row.estimate)
+            return f"holds {format_size(weights) if weights else 'none':>7}"
+        return format_size(row.estimate.ceiling)
+
+    def _detail(self, readings: Readings | None) -> Content:
+        """Returns what the selected budget holds, and why it is refused or what would be faster."""
+        selected = self._selected
+        plan, prediction = selected.plan, selected.prediction
         layers = f"{plan.pinned_layers} of {plan.pinned_layers + plan.streamed_layers} layers"
         experts = f" and {format_size(plan.cache_bytes)} of experts" if plan.cache_bytes else ""
         read = prediction.trunk_bytes + prediction.expert_bytes
         reads = format_size(read) if read else "nothing"
-        summary = f"Holds {layers}{experts}, and reads {reads} a token."
-        advice = advise(self._model, self._presets, self._controller.context)
-        return Content.assemble(summary, "\n", plain(advice, MUTED))
+        summary = Content(f"Holds {layers}{experts}, and reads {reads} a token.")
+        if selected.refusal:
+            return Content("\n").join([summary, plain(selected.refusal, "$text-warning")])
+        lines = self._choices.advise(selected, bool(readings and readings.disk_bound))
+        if readings and readings.preset == selected.preset:
+            filled = readings.memory.pinned + (readings.memory.experts or 0)
+            if filled < _FULL_SHARE * held(selected):
+                lines.insert(
+                    0, f"Only {filled / held(selected):.0%} is filled, so it is slower for now."
+                )
+        return Content("\n").join([summary, *(plain(line, MUTED) for line in lines)])

@@ -14,6 +14,7 @@ from textual.widgets import Button, Input, OptionList, Static
 from k3tui.errors import K3Error
 from k3tui.text import one_line, printable
 from k3tui.widgets.fields import LineField
+from k3tui.widgets.panel import size_classes
 
 T = TypeVar("T")
 
@@ -35,10 +36,17 @@ class Dialog(ModalScreen[T | None]):
     keys = "Esc close"
 
     def compose(self) -> ComposeResult:
+        # Textual would add the classes of its breakpoints only after drawing one frame.
+        self.update_classes(size_classes(self.app.size))
         with Vertical(id="frame") as frame:
             frame.border_title = plain(self.heading)
             yield from self.body()
             yield Static(plain(self.keys), id="keys")
+
+    def on_resize(self) -> None:
+        """Fits the screens that show behind it, which Textual leaves as they were."""
+        for screen in self.app.screen_stack:
+            screen.update_classes(size_classes(self.app.size))
 
     def body(self) -> Iterable[Widget]:
         return ()

@@ -33,7 +33,7 @@ class HelpScreen(Dialog[None]):
         self._commands = list(commands)
 
     def body(self) -> Iterable[Widget]:
-        commands = [(each.label, f"{each.usage:15} {each.meaning}") for each in self._commands]
+        commands = [(each.label, f"{each.usage:16} {each.meaning}") for each in self._commands]
         lines = [
             *(_line(*row, width=11) for row in [*_TYPING, *_APP, ("", ""), *commands, ("", "")]),
             *(_line(*row, width=16) for row in LEGEND),

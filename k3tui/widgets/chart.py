@@ -7,12 +7,14 @@ from textual.content import Content
 from textual.widget import Widget
 
 from k3tui.units import format_size, format_time
-from k3tui.widgets.gauges import FAINT, MUTED, column
+from k3tui.widgets.gauges import MUTED, column, round_top
 
 MEASURED = "●"
 _POINTER = "▲"
 _AXIS_WIDTH = 8
 _LABEL_WIDTH = 9
+_BEYOND = "beyond this machine"
+_GREY = "$foreground 30%"
 
 
 class ChartPoint(NamedTuple):
@@ -46,7 +48,7 @@ class Chart(Widget):
         rows = self.size.height - 2
         if not points or rows < 2 or width < _LABEL_WIDTH:
             return Content()
-        top = max(max(point.predicted, point.measured or 0) for point in points)
+        top = round_top(max(max(point.predicted, point.measured or 0) for point in points))
         indices = [x * len(points) // width for x in range(width)]  # the point in each column
         chosen = min(indices, key=lambda n: abs(n - self._chosen))
         is_first = [x == 0 or indices[x - 1] != n for x, n in enumerate(indices)]
@@ -54,12 +56,14 @@ class Chart(Widget):
             self._column(points[n], top, rows, n == chosen, first)
             for n, first in zip(indices, is_first, strict=True)
         ]
+        _label_beyond(columns, sum(points[n].fits for n in indices))
         lines = []
         for row in range(rows):
             tick = format_time(top * (rows - row) / rows) if row in (0, rows // 2) else ""
             axis = (f"{tick:>{_AXIS_WIDTH - 2}} {'┤' if tick else '│'}", MUTED)
             lines.append(Content.assemble(axis, *(cells[row] for cells in columns)))
-        base = ((_POINTER, "$text-warning") if n == chosen else ("─", MUTED) for n in indices)
+        base = [("─" if points[n].fits else "╌", MUTED) for n in indices]
+        base[indices.index(chosen)] = (_POINTER, "$text-warning")
         starts = range(0, width - _LABEL_WIDTH + 2, _LABEL_WIDTH)
         sizes = "".join(format_size(points[indices[x]].memory).ljust(_LABEL_WIDTH) for x in starts)
         below = Content.styled(" " * _AXIS_WIDTH + sizes, MUTED)
@@ -71,10 +75,18 @@ class Chart(Widget):
         self, point: ChartPoint, top: float, rows: int, chosen: bool, first: bool
     ) -> list[tuple[str, str]]:
         """Returns a column's characters and styles, top down. A bar's `first` one has the dot."""
-        colour = "$text-warning" if chosen else "$text-primary 70%" if point.fits else FAINT
+        colour = "$text-warning" if chosen else "$text-primary 70%" if point.fits else _GREY
         cells = [(block, colour) for block in column(point.predicted / top, rows)]
         if point.measured and first:
             row = min(int(rows * (1 - point.measured / top)), rows - 1)
             inside = cells[row][0] in "▅▆▇█"
             cells[row] = (MEASURED, f"$background on {colour}" if inside else "$foreground")
         return cells
+
+
+def _label_beyond(columns: list[list[tuple[str, str]]], fitting: int) -> None:
+    """Writes a label over the columns after the first `fitting`, if their top row has room."""
+    under = columns[-len(_BEYOND) :]
+    if len(columns) - fitting >= len(_BEYOND) and all(cells[0][0] == " " for cells in under):
+        for cells, letter in zip(under, _BEYOND, strict=True):
+            cells[0] = (letter, MUTED)

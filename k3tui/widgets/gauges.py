@@ -1,6 +1,7 @@
 """Bars, graphs and boxes, drawn in characters."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 from textual.content import Content
@@ -8,6 +9,8 @@ from textual.content import Content
 MUTED = "$foreground-muted"
 FAINT = "$foreground 18%"
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
+_ROUND_TOPS = (1, 1.5, 2, 3, 4, 6, 8, 10)  # times a power of ten
+_SCALE_WIDTH = 8
 
 
 def bar(fraction: float, width: int, style: str = "$text-warning") -> Content:
@@ -30,15 +33,30 @@ def column(share: float, rows: int) -> str:
     return "".join(_EIGHTHS[min(max(eighths - 8 * row, 0), 8)] for row in reversed(range(rows)))
 
 
+def round_top(value: float) -> float:
+    """Returns the top of a scale that holds `value`: a round number, so that it seldom moves."""
+    power = 10.0 ** math.floor(math.log10(value))
+    return next(top * power for top in _ROUND_TOPS if top * power >= value)
+
+
 def graph(
-    values: Sequence[float], width: int, rows: int, colour: str, top: float = 0
+    values: Sequence[float],
+    width: int,
+    rows: int,
+    colour: str,
+    label: Callable[[float], str],
+    top: float = 0,
 ) -> list[Content]:
-    """Draws a history, newest on the right, scaled to `top` or else to its largest value."""
+    """Draws a history, newest on the right, with a scale from 0 to `top` or to fit its values."""
+    width -= _SCALE_WIDTH + 1
     values = values[-width:]
-    top = top or max(values, default=0) or 1
-    columns = [column(value / top, rows) for value in values]
+    if not top and any(values):
+        top = round_top(max(values))
+    columns = [column(value / (top or 1), rows) for value in values]
+    ticks = {rows - 1: "0", 0: label(top)} if top else {}
     return [
         Content.assemble(
+            (f"{ticks.get(row, ''):>{_SCALE_WIDTH}}{'┤' if row in ticks else '│'}", MUTED),
             (("▁" if row == rows - 1 else " ") * (width - len(values)), FAINT),
             ("".join(c[row] for c in columns), f"{colour} {100 - 50 * row // rows}%"),
         )

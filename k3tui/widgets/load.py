@@ -35,19 +35,19 @@ class LoadMeter:
     def __init__(self) -> None:
         self._samples: deque[CpuSeconds] = deque(maxlen=_SAMPLES + 1)
         self._next_sample = 0.0
-        self._share = 0.0
+        self.share = 0.0
 
     def busy_share(self) -> float:
         """Returns that share if it is enough to slow the engine, or else 0. Call it often."""
         if time.monotonic() >= self._next_sample:
             self._next_sample = time.monotonic() + _SAMPLE_SECONDS
             self.add(cpu_seconds())
-        return self._share
+        return self.share
 
     def add(self, sample: CpuSeconds) -> None:
         self._samples.append(sample)
         first = self._samples[0]
         if len(self._samples) > _SAMPLES // 2:
             share = min((sample.others - first.others) / (sample.available - first.available), 1)
-            threshold = _QUIET_SHARE if self._share else _BUSY_SHARE
-            self._share = share if share >= threshold else 0
+            threshold = _QUIET_SHARE if self.share else _BUSY_SHARE
+            self.share = share if share >= threshold else 0

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import zip_longest
 
 from textual.content import Content
-from textual.geometry import Region
+from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.visual import Visual
 from textual.widget import Widget
@@ -14,7 +14,7 @@ from textual.widget import Widget
 from k3tui.text import one_line
 from k3tui.units import format_size, format_time
 from k3tui.widgets.gauges import MUTED, bar, box, fact, graph, spread, stacked_bar
-from k3tui.widgets.readings import DriveReading, Readings
+from k3tui.widgets.readings import IDLE_SPEED, DriveReading, Readings
 
 # From this size of terminal up, the panel is a column beside the text.
 WIDTHS = [(0, "-narrow"), (114, "-wide")]
@@ -29,15 +29,28 @@ _MEMORY = [
     ("Other", "░", "$foreground 45%"),
 ]
 _MAX_GRAPH_ROWS = 8
-_GAUGE_WIDTH = 29  # columns for memory and speed, in the three-line layout
+_MIN_BAR_WIDTH = 5
+_NEARLY_FULL = 0.9  # of the context
+_BUSY = "bold $text-error"
+_GAUGE_WIDTH = 29  # columns for memory and context, in the three-line layout
 
 LEGEND = [
     (f"{_PINNED} {_PARTLY} {_STREAMED}", "A layer in memory, partly so, or read for every token"),
     (_CURRENT, "The layer being computed. The last cell is the head"),
+    ("RSS", "The memory that this process has resident"),
     ("States", "What the model remembers of the conversations"),
     ("Disk wait", "The share of time in which compute waited for a read"),
     ("Tokens a sweep", "Above 1 with accepted drafts, or several replies"),
 ]
+
+
+def size_classes(size: Size) -> dict[str, bool]:
+    """Returns whether a screen of this size has each CSS class of `WIDTHS` and `HEIGHTS`."""
+    classes: dict[str, bool] = {}
+    for points, length in ((WIDTHS, size.width), (HEIGHTS, size.height)):
+        reached = max(start for start, _ in points if start <= length)
+        classes |= {name: start == reached for start, name in points}
+    return classes
 
 
 def _layer_cells(r: Readings, max_cells: int) -> list[Content]:
@@ -72,12 +85,28 @@ def _rows_of(cells: list[Content], per_row: int, gap: str) -> list[Content]:
 
 def _layer_counts(r: Readings) -> tuple[Content, Content]:
     """Returns the number of pinned layers and of streamed ones, each with its symbol."""
-    pinned = r.filled[:-1].count(1)
+    filled, planned = r.filled[:-1].count(1), r.planned[:-1].count(1)
+    pinned = f"{filled} of {planned}" if filled < planned else str(planned)
+    streamed = len(r.planned) - 1 - planned
     return (
         Content.assemble((_PINNED, _IN_MEMORY), f" {pinned}", (" pinned", MUTED)),
-        Content.assemble(
-            (_STREAMED, _ON_DISK), f" {len(r.filled) - 1 - pinned}", (" streamed", MUTED)
-        ),
+        Content.assemble((_STREAMED, _ON_DISK), f" {streamed}", (" streamed", MUTED)),
+    )
+
+
+def _rss(r: Readings) -> str:
+    return f"{format_size(r.rss)} of {format_size(r.ceiling)}"
+
+
+def _context(r: Readings, context: int, width: int) -> Content:
+    """Returns the context's length against the model's limit, with a bar if there is room."""
+    figures = f" {context:,} of {r.max_context:,}"
+    share = context / r.max_context
+    room = width - len("Context ") - len(figures)
+    colour = "$text-error" if share >= _NEARLY_FULL else _COMPUTING
+    gauge = bar(share, room, colour) if room >= _MIN_BAR_WIDTH else ""
+    return spread(
+        Content.styled("Context", MUTED), Content.assemble(gauge, (figures, "bold")), width
     )
 
 
@@ -101,6 +130,27 @@ def _drive(drive: DriveReading, width: int) -> Content:
     return spread(name, Content.assemble(bar(drive.busy, 8, _ON_DISK), speed), width)
 
 
+def _short_limit(r: Readings) -> Content:
+    """Returns the budget's name and the limit, or in place of the name that the machine is busy."""
+    first = ("Busy CPU", _BUSY) if r.busy_share else (r.preset, "bold")
+    words = f" · {r.limit.partition(':')[0]}" if r.limit else ""
+    return Content.assemble(first, (words, MUTED))
+
+
+def _short_speeds(r: Readings) -> Content:
+    """Returns those of the time per token and the disk's figures that are known and apply."""
+    parts = []
+    if r.seconds_per_token:
+        parts.append(Content.styled(f"{format_time(r.seconds_per_token)} a token", "bold"))
+    lost = sum(drive.lost for drive in r.drives)
+    if lost:
+        parts.append(Content.styled(f"{lost} lost", "bold $text-error"))
+    if r.uses_disk:
+        wait = "" if r.disk_wait is None else f", wait {_percent(r.disk_wait)}"
+        parts.append(Content.styled(f"disk {_or_dash(r.read_speed, _read_speed)}{wait}", _ON_DISK))
+    return Content.styled(" · ", MUTED).join(parts)
+
+
 class Panel(Widget):
     """Shows Readings in a column beside the text, or in three lines above it if space is short."""
 
@@ -122,6 +172,8 @@ class Panel(Widget):
 
     def _draw(self) -> None:
         """Repaints only the lines that changed, since repainting all would delay typing."""
+        if not self.display:  # it gets a Resize when it is shown again
+            return
         before = self.lines
         self.lines = self._lay_out()
         for y, (old, new) in enumerate(zip_longest(before, self.lines, fillvalue=Content())):
@@ -138,12 +190,12 @@ class Panel(Widget):
         if not readings:
             return [Content.styled("No model is open.", MUTED)]
         if height <= 3:
-            return self._three_lines(readings, max(width, 40))
+            return self._three_lines(readings, context, max(width, 40))
         return self._column(readings, context, width - 4, height)
 
     def _memory_bar(self, r: Readings, width: int) -> Content:
         amounts = zip(r.memory, _MEMORY, strict=True)
-        parts = [(amount, self._bar_char(char), colour) for amount, (_, char, colour) in amounts]
+        parts = [(size or 0, self._bar_char(char), colour) for size, (_, char, colour) in amounts]
         return stacked_bar(parts, r.ceiling, width)
 
     def _bar_char(self, shade: str) -> str:
@@ -152,7 +204,7 @@ class Panel(Widget):
 
     # ---- In three lines ----
 
-    def _three_lines(self, r: Readings, width: int) -> list[Content]:
+    def _three_lines(self, r: Readings, context: int, width: int) -> list[Content]:
         room = width - _GAUGE_WIDTH - 2
         cells = _layer_cells(r, 2 * room)
         if len(cells) <= room:
@@ -161,33 +213,26 @@ class Panel(Widget):
             left = [row, Content("  ").join(_layer_counts(r))]
         else:
             left = _rows_of(cells, math.ceil(len(cells) / 2), "")
-        used = f" {format_size(r.rss)} of {format_size(r.ceiling)}"
-        memory = self._memory_bar(r, _GAUGE_WIDTH - len(used)) + Content.styled(used, "bold")
-        time = f" {_or_dash(r.seconds_per_token, format_time)} a token".rjust(len(used))
-        (history,) = graph(r.token_times, _GAUGE_WIDTH - len(time), 1, _COMPUTING)
-        disk = f"disk {_or_dash(r.read_speed, _read_speed)}, wait {_or_dash(r.disk_wait, _percent)}"
-        lost = sum(drive.lost for drive in r.drives)
-        if lost:
-            disk = f"{lost} lost · {disk}"
-        words = f" · {r.limit.partition(':')[0]}" if r.limit else ""
-        limit = Content.assemble((r.preset, "bold"), (words, MUTED))
+        label, used = Content.styled("RSS ", MUTED), Content.styled(f" {_rss(r)}", "bold")
+        memory = label + self._memory_bar(r, _GAUGE_WIDTH - len(label) - len(used)) + used
         return [
             spread(left[0], memory, width),
-            spread(left[1], history + Content.styled(time, "bold"), width),
-            spread(limit, Content.styled(disk, _ON_DISK), width),
+            spread(left[1], _context(r, context, _GAUGE_WIDTH), width),
+            spread(_short_limit(r), _short_speeds(r), width),
         ]
 
     # ---- As a column ----
 
     def _column(self, r: Readings, context: int, width: int, height: int) -> list[Content]:
-        """Lays out the four boxes. Their three graphs share the rows that are left over."""
+        """Lays out the four boxes. Their graphs share the rows that are left over."""
+        graphs = 3 if r.uses_disk else 1
         layers = self._layers_box(r, width, " ")
-        memory = self._memory_box(r, width)
-        height -= len(memory + self._speed_box(r, context, width, 0) + self._disk_box(r, width, 0))
-        if height < len(layers) + 3:
+        memory = self._memory_box(r, context, width)
+        height -= len(memory + self._speed_box(r, width, 0) + self._disk_box(r, width, 0))
+        if height < len(layers) + graphs:
             layers = self._layers_box(r, width, "")
-        rows, odd = divmod(min(max(height - len(layers), 0), 3 * _MAX_GRAPH_ROWS), 3)
-        speed = self._speed_box(r, context, width, rows + odd)
+        rows, odd = divmod(min(max(height - len(layers), 0), graphs * _MAX_GRAPH_ROWS), graphs)
+        speed = self._speed_box(r, width, rows + odd)
         disk = self._disk_box(r, width, rows)
         return [*layers, *memory, *speed, *disk]
 
@@ -201,38 +246,47 @@ class Panel(Widget):
         ]
         return box("Layers", "the head" if r.layer == count else where, rows, _IN_MEMORY, width)
 
-    def _memory_box(self, r: Readings, width: int) -> list[Content]:
+    def _memory_box(self, r: Readings, context: int, width: int) -> list[Content]:
         half = (width - 2) // 2
+        parts = [part for part in zip(r.memory, _MEMORY, strict=True) if part[0] is not None]
         keys = [
             Content.styled(f"{self._bar_char(char)} ", colour)
-            + fact(name, format_size(amount) if amount >= 1000 else "-", half - 2 + n % 2)
-            for n, (amount, (name, char, colour)) in enumerate(zip(r.memory, _MEMORY, strict=True))
+            + fact(name, format_size(size) if size else "0", half - 2 + n % 2)
+            for n, (size, (name, char, colour)) in enumerate(parts)
         ]
         rows = [
-            fact("In use", f"{format_size(r.rss)} of {format_size(r.ceiling)}", width),
+            fact("RSS", _rss(r), width),
             self._memory_bar(r, width),
             *_rows_of(keys, 2, " "),
+            _context(r, context, width),
         ]
         return box("Memory", r.preset, rows, "$text-accent", width)
 
-    def _speed_box(self, r: Readings, context: int, width: int, rows: int) -> list[Content]:
+    def _speed_box(self, r: Readings, width: int, rows: int) -> list[Content]:
         words = [*textwrap.wrap(r.limit, width, max_lines=2, placeholder="…"), "", ""][:2]
-        lines = [
-            *graph(r.token_times, width, rows, _COMPUTING),
-            *map(Content, words),
-            fact("Tokens a sweep", _or_dash(r.tokens_per_sweep, "{:.2f}".format), width),
-            fact("Context", f"{context:,}", width),
-        ]
+        lines = [*graph(r.token_times, width, rows, _COMPUTING, format_time), *map(Content, words)]
+        if r.busy_share:
+            others = Content.styled(f"others use {_percent(r.busy_share)}", MUTED)
+            lines.append(spread(Content.styled("The CPU is busy", _BUSY), others, width))
+        if r.tokens_per_sweep and r.tokens_per_sweep > 1:
+            lines.append(fact("Tokens a sweep", f"{r.tokens_per_sweep:.2f}", width))
         time = _or_dash(r.seconds_per_token, format_time)
         return box("A token", time, lines, _COMPUTING, width)
 
     def _disk_box(self, r: Readings, width: int, rows: int) -> list[Content]:
-        lines = [
-            *graph(r.read_speeds, width, rows, _ON_DISK),
-            *(_drive(drive, width) for drive in r.drives),
-            fact("Disk wait", _or_dash(r.disk_wait, _percent), width),
-            *graph(r.disk_waits, width, rows, "$text-error", top=1),
-        ]
-        if r.expert_hits is not None:
-            lines.append(fact("Experts in memory", _percent(r.expert_hits), width))
-        return box("Disk", _or_dash(r.read_speed, _read_speed), lines, _ON_DISK, width)
+        drives = [_drive(drive, width) for drive in r.drives]
+        if r.uses_disk:
+            lines = [
+                *graph(r.read_speeds, width, rows, _ON_DISK, _read_speed),
+                *drives,
+                fact("Disk wait", _or_dash(r.disk_wait, _percent), width),
+                *graph(r.disk_waits, width, rows, "$text-error", _percent, top=1),
+            ]
+            if r.memory.experts is not None:
+                lines.append(fact("Experts in memory", _or_dash(r.expert_hits, _percent), width))
+        else:
+            lines = [Content.styled("Nothing is streamed.", MUTED), *drives]
+        speed = _or_dash(r.read_speed, _read_speed)
+        if not r.uses_disk and (r.read_speed or 0) < IDLE_SPEED:
+            speed = ""
+        return box("Disk", speed, lines, _ON_DISK, width)

@@ -1,24 +1,29 @@
-"""The panel's figures, from the engine's counters and sweeps, and advice on what limits speed."""
+"""The panel's figures, from the engine's counters and sweeps, and what they say limits speed."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from k3tui.generation.events import Event, Sweep
-from k3tui.model import Model, PresetEstimate, Status
-from k3tui.units import format_size, format_time
+from k3tui.model import Model, Status
+from k3tui.units import MB
+from k3tui.widgets.load import LoadMeter
 
 HISTORY = 40  # sweeps, and samples of the disk
+IDLE_SPEED = MB  # bytes a second, below which only rows of the embedding are being read
 _RECENT = 8  # sweeps that an average covers
 _RECENT_SECONDS = 2  # the time per token leaves out sweeps that ended longer ago
+_RECENT_SAMPLES = 3  # that the disk's figures cover
 _SAMPLES_PER_TOKEN = 8
 _MIN_SAMPLE_SECONDS = 0.3
 _MAX_SAMPLE_SECONDS = 3
 _MANY_POSITIONS = 8  # from about here, multiplying weights takes longer than fetching them
-_MAX_TIME_SHARE = 0.9  # a preset is recommended if it takes under this share of the time
+# The shares of time spent waiting for the disk, from which it is the limit, or a part of it.
+_DISK_BOUND_WAIT = 0.4
+_SHARED_WAIT = 0.1
 
 
 class DriveReading(NamedTuple):
@@ -30,18 +35,30 @@ class DriveReading(NamedTuple):
     lost: bool
 
 
+class MemoryParts(NamedTuple):
+    """The bytes of the RSS, by use."""
+
+    pinned: int
+    experts: int | None  # None for a model that has none
+    states: int
+    other: int
+
+
 @dataclass(frozen=True)
 class Readings:
-    """What the panel shows. All is measured but `ceiling` and `planned`; None is not yet known."""
+    """What the panel shows. All is measured but the limits and the plan. None is not known."""
 
     preset: str
     rss: int
     ceiling: int
-    memory: tuple[int, int, int, int]  # pinned, experts, States, and the rest of the RSS
+    memory: MemoryParts
     filled: tuple[float, ...]  # the share that is in memory, of each layer and then of the head
     planned: tuple[float, ...]  # and the share that will be
+    streams: bool  # the plan leaves some weights on the disk
     layer: int | None  # the one being computed
-    limit: str  # a sentence on what limits speed
+    max_context: int
+    limit: str  # a sentence on what limits speed. The part before its colon can stand alone
+    busy_share: float  # of the processor, that other programs take; 0 if that is little
     disk_wait: float | None  # a share of the time
     read_speed: float | None
     drives: tuple[DriveReading, ...]
@@ -52,9 +69,23 @@ class Readings:
     read_speeds: tuple[float, ...]
     disk_waits: tuple[float, ...]
 
+    @property
+    def disk_bound(self) -> bool:
+        return (self.disk_wait or 0) >= _DISK_BOUND_WAIT
+
+    @property
+    def uses_disk(self) -> bool:
+        """Whether tokens read weights, or have waited for them lately."""
+        return self.streams or max((*self.disk_waits, self.disk_wait or 0)) >= _SHARED_WAIT
+
+
+class _Snapshot(NamedTuple):
+    seconds: float
+    status: Status
+
 
 class _Sample(NamedTuple):
-    """The bytes read and the time spent waiting for them, over `seconds` of sweeps."""
+    """The bytes read and the time spent waiting for them, over `seconds`."""
 
     seconds: float
     waited: float
@@ -63,7 +94,7 @@ class _Sample(NamedTuple):
     drives: tuple[tuple[float, float], ...]  # bytes, and busy seconds
 
     @staticmethod
-    def between(earlier: tuple[float, Status], later: tuple[float, Status]) -> "_Sample":
+    def between(earlier: _Snapshot, later: _Snapshot) -> "_Sample":
         start, then = earlier
         end, now = later
         counted = now.counters.since(then.counters)
@@ -80,7 +111,8 @@ class _Sample(NamedTuple):
 
     @property
     def wait(self) -> float:
-        return min(self.waited / self.seconds, 1)
+        """In whole percent, so that the limit is named from the figure that is shown."""
+        return round(min(self.waited / self.seconds, 1), 2)
 
 
 class Monitor:
@@ -92,7 +124,12 @@ class Monitor:
         self._by_budget: dict[str, tuple[Sweep, ...]] = {}
         # This clock runs only during sweeps, so that idle time does not lower the rates.
         self._swept_seconds = 0.0
-        self._snapshots = deque([(0.0, model.engine.status())], HISTORY + 1)
+        self._samples: deque[_Sample] = deque(maxlen=HISTORY)
+        # These hold only the present work under the present plan, which the limit is named from.
+        self._window = deque([_Snapshot(0, model.engine.status())], _RECENT_SAMPLES + 1)
+        self._recent: tuple[Sweep, ...] = ()
+        self._idle_window: deque[_Snapshot] = deque(maxlen=2)  # by the wall clock
+        self._load = LoadMeter()
 
     def observe(self, event: Event) -> None:
         if not isinstance(event, Sweep):
@@ -100,6 +137,7 @@ class Monitor:
         self._swept_seconds += event.seconds
         if event.tokens and event.decoding:
             self._sweeps = (*self._sweeps, event)[-HISTORY:]
+            self._recent = (*self._recent, event)[-_RECENT:]
             if event.steady and event.positions - event.drafted == 1:
                 budget = self._model.engine.budget.name
                 self._by_budget[budget] = (*self._by_budget.get(budget, ()), event)[-_RECENT:]
@@ -109,53 +147,81 @@ class Monitor:
         return _seconds_per_token(self._by_budget.get(budget, ()))
 
     def read(self) -> Readings:
+        model = self._model
         swept = self._swept_seconds
-        status = self._model.engine.status()
+        status = model.engine.status()
         sweeps = self._sweeps
-        recent = sweeps[-_RECENT:]
-        ages = (sum(later.seconds for later in recent[n + 1 :]) for n in range(len(recent)))
-        fresh = [sweep for sweep, age in zip(recent, ages, strict=True) if age < _RECENT_SECONDS]
-        hits = sum(s.expert_hits for s in recent)
-        misses = sum(s.expert_misses for s in recent)
-        self._take_snapshot(swept, status, fresh[-1].seconds if fresh else 0)
-        snapshots = list(self._snapshots)
-        samples = [_Sample.between(*pair) for pair in pairwise(snapshots)]
-        now = _Sample.between(snapshots[-4:][0], snapshots[-1]) if samples else None
-        weights = (status.pinned_bytes, status.cached_bytes)
-        states = min(status.state_bytes, max(status.rss - sum(weights), 0))
+        last = sweeps[-_RECENT:]
+        ages = (sum(later.seconds for later in last[n + 1 :]) for n in range(len(last)))
+        fresh = [sweep for sweep, age in zip(last, ages, strict=True) if age < _RECENT_SECONDS]
+        idle = status.idle and not status.progress
+        now = _Snapshot(swept + (status.progress.seconds if status.progress else 0), status)
+        self._sample_work(now, idle, fresh[-1].seconds if fresh else 0)
+        self._sample_idle(status, idle)
+        work = _span(self._window)
+        disk = work or _span(self._idle_window)
+        hits = sum(s.expert_hits for s in self._recent)
+        misses = sum(s.expert_misses for s in self._recent)
+        plan = status.plan
+        expert_bytes = model.engine.planner.expert_bytes
+        streams = plan.ring_bytes > 0 or plan.cache_bytes < expert_bytes
+        parts = status.pinned_bytes, status.cached_bytes, status.state_bytes
         return Readings(
             preset=status.budget.name,
             rss=status.rss,
             ceiling=status.ceiling,
-            memory=(*weights, states, max(status.rss - sum(weights) - states, 0)),
+            memory=MemoryParts(
+                pinned=status.pinned_bytes,
+                experts=status.cached_bytes if expert_bytes else None,
+                states=status.state_bytes,
+                other=max(status.rss - sum(parts), 0),
+            ),
             filled=status.filled,
-            planned=status.plan.pinned_shares,
+            planned=plan.pinned_shares,
+            streams=streams,
             layer=status.progress.layer if status.progress else None,
-            limit=_limit(status, now),
-            disk_wait=now.wait if now else None,
-            read_speed=now.speed if now else None,
-            drives=_drives(status, now),
+            max_context=model.config.context,
+            limit=_limit(status, work, streams),
+            busy_share=self._load.busy_share(),
+            disk_wait=work.wait if work else None,
+            read_speed=disk.speed if disk else (0 if idle else None),
+            drives=_drives(status, disk),
             seconds_per_token=_seconds_per_token(fresh),
-            tokens_per_sweep=sum(s.tokens for s in recent) / len(recent) if recent else None,
+            tokens_per_sweep=sum(s.tokens for s in last) / len(last) if last else None,
             expert_hits=hits / (hits + misses) if hits + misses else None,
             token_times=tuple(s.seconds / s.tokens for s in sweeps),
-            read_speeds=tuple(sample.speed for sample in samples),
-            disk_waits=tuple(sample.wait for sample in samples),
+            read_speeds=tuple(sample.speed for sample in self._samples),
+            disk_waits=tuple(sample.wait for sample in self._samples),
         )
 
-    def _take_snapshot(self, swept: float, status: Status, sweep_seconds: float) -> None:
+    def _sample_work(self, now: _Snapshot, idle: bool, sweep_seconds: float) -> None:
         """Records the counters, several times within a slow token or once in a few fast ones."""
-        clock = swept + (status.progress.seconds if status.progress else 0)
-        elapsed = clock - self._snapshots[-1][0]
+        before = self._window[-1]
+        elapsed = now.seconds - before.seconds
+        running = now.status.progress is not None
         interval = min(
             max(sweep_seconds / _SAMPLES_PER_TOKEN, _MIN_SAMPLE_SECONDS), _MAX_SAMPLE_SECONDS
         )
-        if elapsed >= interval or (elapsed > 0 and not status.progress):
-            self._snapshots.append((clock, status))
-        elif (
-            elapsed < -_MIN_SAMPLE_SECONDS and status.progress
-        ):  # a sweep failed, and went uncounted
-            self._snapshots = deque([(clock, status)], HISTORY + 1)
+        if elapsed >= interval or (elapsed > 0 and not running):
+            self._samples.append(_Sample.between(before, now))
+            self._window.append(now)
+        uncounted = running and elapsed < -_MIN_SAMPLE_SECONDS  # a sweep failed
+        if idle or uncounted or now.status.plan != before.status.plan:
+            self._window.clear()
+            self._window.append(now)
+            self._recent = ()
+
+    def _sample_idle(self, status: Status, idle: bool) -> None:
+        """Records the counters while no job runs, since weights are preloaded then."""
+        window = self._idle_window
+        if not idle:
+            window.clear()
+        elif not window or time.monotonic() >= window[-1].seconds + _MIN_SAMPLE_SECONDS:
+            window.append(_Snapshot(time.monotonic(), status))
+
+
+def _span(window: Sequence[_Snapshot]) -> _Sample | None:
+    return _Sample.between(window[0], window[-1]) if len(window) > 1 else None
 
 
 def _seconds_per_token(sweeps: Sequence[Sweep]) -> float | None:
@@ -183,47 +249,31 @@ def _short_names(folders: Sequence[str]) -> list[str]:
     return ["/".join(path[shared:]) for path in paths]
 
 
-def _limit(status: Status, now: _Sample | None) -> str:
-    """Returns a sentence on what limits speed. The part before its colon can stand alone."""
+def _limit(status: Status, work: _Sample | None, streams: bool) -> str:
+    """Returns a sentence on what limits the present work, or nothing until that is measured."""
     if status.waiting:
         return "The new budget waits: this sweep needs the memory until it ends."
-    if not now:
+    if not work:
         return ""
-    layer = status.progress.layer if status.progress else None
-    if layer is not None and status.filled[layer] < status.plan.pinned_shares[layer]:
-        return "Pinning layers: they are read from disk this once."
-    if now.wait >= 0.4:
-        what = "experts" if now.expert_bytes > now.trunk_bytes else "streamed layers"
-        return f"The disk is the limit: compute waits for {what}."
-    if now.wait >= 0.1:
-        return "Disk and compute share the limit: each waits at times."
+    if work.wait >= _DISK_BOUND_WAIT:
+        return f"The disk is the limit: compute waits for {_awaited(status, work)}."
+    if work.wait >= _SHARED_WAIT:
+        return "Disk and compute both limit: each waits at times."
     if status.progress and status.progress.positions > _MANY_POSITIONS:
-        return f"Arithmetic is the limit: {status.progress.positions:,} positions share this sweep."
-    return f"Compute is the limit: {'the disk keeps up' if now.speed else 'all is in memory'}."
+        return f"Compute is the limit: {status.progress.positions:,} positions share this sweep."
+    resident = not streams and work.speed < IDLE_SPEED
+    return f"Compute is the limit: {'all is in memory' if resident else 'the disk keeps up'}."
 
 
-def advise(model: Model, presets: list[PresetEstimate], context: int = 0) -> str:
-    """Says what limits speed under the current budget, and what would help. It is a prediction."""
-    now = model.predict_token(context)
-    rates = model.cost_model.rates
-    if now.disk_bound:
-        read = format_size(now.trunk_bytes + now.expert_bytes)
-        limit = f"The disk limits speed now: a token reads {read} at {format_size(rates.disk)}/s."
-    else:
-        limit = f"Memory speed is the limit now: weights pass at {format_size(rates.memory)}/s."
-    advice = [limit]
-
-    faster = [p for p in presets if p.prediction.seconds < _MAX_TIME_SHARE * now.seconds]
-    fitting = [preset for preset in faster if not preset.refusal]
-    if fitting:
-        best = min(fitting, key=lambda preset: preset.prediction.seconds)
-        time = format_time(best.prediction.seconds)
-        advice.append(f"{best.preset} fits, and should take {time}.")
-    elif faster:
-        size = format_size(faster[0].ceiling)
-        advice.append(f"More memory would help: {faster[0].preset} needs {size}.")
-    if now.disk_bound:
-        advice.append("A faster drive helps, as does a copy on a second one: `k3tui mirror`.")
-    if not model.packed:
-        advice.append("`k3tui pack` takes a quarter off the trunk, on disk and in memory.")
-    return " ".join(advice)
+def _awaited(status: Status, work: _Sample) -> str:
+    """Names the weights that the disk is mostly reading."""
+    plan = status.plan
+    if work.expert_bytes > work.trunk_bytes:
+        return "experts"
+    unread = sum(plan.pinned_shares) - sum(status.filled)
+    streamed = len(plan.pinned_shares) - sum(plan.pinned_shares)
+    if not plan.ring_bytes or unread > streamed:
+        return "layers to be pinned"
+    if plan.streamed_layers:
+        return "streamed layers"
+    return "the output head" if streamed else "the draft model"

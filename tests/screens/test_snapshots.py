@@ -102,6 +102,8 @@ class Actor:
         await until(self.pilot, lambda: not any(w.group == "estimate" for w in main.app.workers))
         main.redraw()
         await until(self.pilot, lambda: main.busy or main._cost == main.cost_of(main.prompt.value))
+        model = self.controller.model
+        await until(self.pilot, lambda: main.busy or not model or model.engine.status().idle)
         main.tick()
         await self.pilot.pause()
 

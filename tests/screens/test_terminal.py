@@ -57,7 +57,7 @@ def stored_text():
 
 def begin(start, **options):
     terminal = start(DEMO, "--preset", "ultra", **options)
-    terminal.wait_for("In use")
+    terminal.wait_for("RSS")
     terminal.type("Once upon a time\r")
     terminal.wait_for("Token ")
     terminal.wait(lambda: len(stored().tokens) > 5 and "Enter" not in shown(terminal))
@@ -145,7 +145,7 @@ def test_every_token_that_was_shown_survives_kills(start, demo, rounds):
         counts.append(len(stored().tokens))
         if kill < kills - 1:
             terminal = start("--continue")
-            terminal.wait(lambda t=terminal: b"Opening" in t.received or b"In use" in t.received)
+            terminal.wait(lambda t=terminal: b"Opening" in t.received or b"RSS" in t.received)
             terminal.wait(lambda: len(stored().tokens) > counts[-1] + 1)
     turn = stored()
     whole = Outcome(
@@ -157,7 +157,7 @@ def test_every_token_that_was_shown_survives_kills(start, demo, rounds):
 def test_a_paste_is_one_prompt_and_fast_typing_is_not_overtaken(start):
     remember({"max_tokens": 1})
     terminal = start(DEMO)
-    terminal.wait_for("In use")
+    terminal.wait_for("RSS")
     terminal.type("\x1b[200~one\rtwo\x1b[201~\nthree\rfour")
     terminal.type(b" caf\xe9 \x1b[0;;28783:22612:24456:39640:21834u")
     terminal.wait_for("Reached the token limit")
@@ -167,7 +167,7 @@ def test_a_paste_is_one_prompt_and_fast_typing_is_not_overtaken(start):
 
 def test_a_crash_keeps_the_draft_and_does_not_exit_with_0(start):
     terminal = start(DEMO)
-    terminal.wait_for("In use")
+    terminal.wait_for("RSS")
     terminal.type("kept")
     terminal.wait_for("kept")
     terminal.type("\x1b[0;;99999999u")  # no character has that code, and Textual raises

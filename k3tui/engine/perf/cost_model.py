@@ -78,7 +78,7 @@ class CostModel:
     """Predicts the time of sweeps for one model, and learns from those that it observes."""
 
     def __init__(
-        self, checkpoint: Checkpoint, trunk: Trunk, rates: Rates, planner: Planner | None = None
+        self, checkpoint: Checkpoint, trunk: Trunk, rates: Rates, planner: Planner
     ) -> None:
         self._planner = planner
         self._config = config = checkpoint.config
@@ -259,7 +259,7 @@ class CostModel:
         trade is taken to lose nothing.
         """
         own = self._predict_token(plan, context)
-        peaks = self._planner.earlier_peaks(plan) if self._planner else []
+        peaks = self._planner.earlier_peaks(plan)
         times = [self._predict_token(peak, context).seconds for peak in peaks]
         return own._replace(seconds=min([own.seconds, *times]))
 

@@ -42,7 +42,7 @@ class Estimator:
         planner = engine.planner
         self.min_budget = account.min_budget(self._size, self._growth)
         # The budget that holds every weight, beyond which nothing is gained.
-        self.max_budget = self._needs.kept + planner.plan(1 << 60).size
+        self.max_budget = self.min_budget - planner.floor + planner.plan(1 << 60).size
 
     def estimate(self, budget: Budget | str) -> PresetEstimate:
         account = self._account

@@ -88,8 +88,12 @@ class DialScreen(Dialog[None]):
             self._debounce.stop()
         if not estimate.refusal:
             self._debounce = self.set_timer(
-                _DEBOUNCE_SECONDS, partial(self._apply, budget_of(estimate.preset))
+                _DEBOUNCE_SECONDS, partial(self._try_out, budget_of(estimate.preset))
             )
+
+    def _try_out(self, budget: Budget | str) -> None:
+        self._apply(budget)
+        self._read_field()  # to show how much of it is filled
 
     def _apply(self, budget: Budget | str) -> None:
         with showing_errors(self.app):
@@ -209,14 +213,16 @@ class DialScreen(Dialog[None]):
         experts = f" and {format_size(plan.cache_bytes)} of experts" if plan.cache_bytes else ""
         read = prediction.trunk_bytes + prediction.expert_bytes
         reads = format_size(read) if read else "nothing"
-        summary = Content(f"Holds {layers}{experts}, and reads {reads} a token.")
         if selected.refusal:
-            return Content("\n").join([summary, plain(selected.refusal, "$text-warning")])
+            summary = f"Would hold {layers}{experts}, and read {reads} a token.\n"
+            return Content(summary) + plain(selected.refusal, "$text-warning")
         lines = self._choices.advise(selected, bool(readings and readings.disk_bound))
         if readings and readings.preset == selected.preset:
             filled = readings.memory.pinned + (readings.memory.experts or 0)
             if filled < _FULL_SHARE * held(selected):
+                share = filled / held(selected)
                 lines.insert(
-                    0, f"Only {filled / held(selected):.0%} is filled, so it is slower for now."
+                    0, f"That is {share:.0%} filled, and tokens are slower until it is full."
                 )
-        return Content("\n").join([summary, *(plain(line, MUTED) for line in lines)])
+        summary = f"Holds {layers}{experts}, and reads {reads} a token.\n"
+        return Content(summary) + plain("\n".join(lines), MUTED)

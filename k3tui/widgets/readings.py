@@ -198,14 +198,13 @@ class Monitor:
         """Records the counters, several times within a slow token or once in a few fast ones."""
         before = self._window[-1]
         elapsed = now.seconds - before.seconds
-        running = now.status.progress is not None
         interval = min(
             max(sweep_seconds / _SAMPLES_PER_TOKEN, _MIN_SAMPLE_SECONDS), _MAX_SAMPLE_SECONDS
         )
-        if elapsed >= interval or (elapsed > 0 and not running):
+        if elapsed >= interval and not idle:  # preloading reads, and takes no time on this clock
             self._samples.append(_Sample.between(before, now))
             self._window.append(now)
-        uncounted = running and elapsed < -_MIN_SAMPLE_SECONDS  # a sweep failed
+        uncounted = now.status.progress and elapsed < -_MIN_SAMPLE_SECONDS  # a sweep failed
         if idle or uncounted or now.status.plan != before.status.plan:
             self._window.clear()
             self._window.append(now)

@@ -71,7 +71,7 @@ def test_it_shows_what_was_measured_beside_what_is_predicted():
     async def script(pilot, _):
         await pilot.press("f2")
         assert "a token, predicted" in on_screen(pilot.app)
-        assert "is filled, so it is slower for now" in on_screen(pilot.app)  # no expert is cached
+        assert "slower until it is full" in on_screen(pilot.app)  # no expert is cached
         assert "measured" not in on_screen(pilot.app)
         await pilot.press("escape")
         await send(pilot, "Once")

@@ -22,6 +22,11 @@ from k3tui.widgets.load import CpuSeconds, LoadMeter
 from k3tui.widgets.readings import DriveReading, Monitor
 
 
+@pytest.fixture(autouse=True)
+def short_samples(monkeypatch):
+    monkeypatch.setattr("k3tui.widgets.readings._MIN_SAMPLE_SECONDS", 1e-6)
+
+
 def test_nothing_is_shown_before_it_is_measured(k3):
     r = Monitor(k3).read()
     assert r.seconds_per_token is r.read_speed is r.disk_wait is r.expert_hits is None

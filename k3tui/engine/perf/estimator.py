@@ -34,13 +34,12 @@ class Estimator:
         self._engine = engine
         self._account = account = engine.account
         self._size = BatchShape(context=max(context, 1))
-        self._growth = -account.held_by_sweeps()
-        if context:
-            self._growth = account.in_place_of_states(1, context)
+        present = -account.held_by_sweeps()  # the States that there are, once their sweeps end
+        self._growth = account.in_place_of_states(1, context) if context else present
         self._needs = account.needs(self._size, self._growth)
         self._predict = cache(partial(cost_model.frozen().predict_token, context=context))
         planner = engine.planner
-        self.min_budget = account.min_budget(self._size, self._growth)
+        self.min_budget = account.min_budget(self._size, max(self._growth, present))
         # The budget that holds every weight, beyond which nothing is gained.
         self.max_budget = self.min_budget - planner.floor + planner.plan(1 << 60).size
 
@@ -53,7 +52,7 @@ class Estimator:
             account.check(resolved, self._size, self._growth)
             self._engine.check_budget(resolved)
         except BudgetError as error:
-            refusal = str(error)
+            refusal = error.problem
         ceiling = account.ceiling(resolved, peak)
         too_small = bool(refusal) and ceiling < self.min_budget
         return PresetEstimate(resolved.name, ceiling, plan, self._predict(plan), refusal, too_small)

@@ -74,15 +74,17 @@ def _best_matches(letters: str, paths: list[str], count: int) -> list[str]:
 
     wanted = letters.lower()
 
+    *folders, last = wanted.split("/")
+
     def rank(path: str) -> tuple[float | str, ...]:
         lower = path.lower()
-        name = lower.rpartition("/")[2]
-        is_in_name = LCSseq.similarity(wanted, name) == len(wanted)
+        parent, _, name = lower.rpartition("/")
+        is_in_name = LCSseq.similarity(last, name) == len(last)
         return (
             not path.startswith(letters) or "/" in path[len(letters) :],  # as a shell would go on
-            not name.startswith(wanted),
-            wanted not in name,
-            wanted not in lower,
+            not all(folder in parent for folder in folders),
+            not name.startswith(last),
+            last not in name,
             -fuzz.partial_ratio(wanted, lower) - (_NAME_BONUS if is_in_name else 0),
             len(path),
             path,

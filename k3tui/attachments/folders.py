@@ -70,7 +70,10 @@ def walk(folder: Path, max_depth: int | None = None) -> Iterator[str]:
 
     It follows no link, and stays on one filesystem.
     """
-    folder = folder.resolve()
+    try:
+        folder = folder.resolve()
+    except OSError:  # the current folder has been deleted
+        return
     in_repository = any(os.path.lexists(place / ".git") for place in (folder, *folder.parents))
     walker = rignore.walk(
         folder,
@@ -115,7 +118,7 @@ def list_folder(source: Source) -> Listing:
             continue
         for entry in entries:
             path = folder + entry.name
-            is_folder = entry.is_dir()
+            is_folder = os.path.isdir(entry)  # noqa: PTH112 (a link that loops is no error)
             if not _matches(path.split("/"), glob, partly=is_folder):
                 continue
             reason = _reason_to_leave_out(entry, path in visible, glob[-1])
@@ -158,7 +161,7 @@ def _matches(parts: Sequence[str], glob: Sequence[str], *, partly: bool) -> bool
 
 def _reason_to_leave_out(entry: os.DirEntry[str], is_visible: bool, pattern: str) -> str:
     """Returns why an entry is left out, or "". `pattern` is the one that a file's name matched."""
-    is_file = entry.is_file()
+    is_file = entry.is_file(follow_symlinks=False)
     asked_for = is_file and pattern not in ("*", "*.*")
     if _SECRET_NAME.fullmatch(entry.name):
         return "secret"

@@ -48,13 +48,12 @@ class PromptBox(TextField):
     def __init__(self, value: str = "") -> None:
         super().__init__(value)
         self.sent_prompts: list[str] = []
-        self.completions: list[str] = []
         # Given a whole draft that starts with a slash, it returns the drafts that it may become.
         self.slash_completer: Callable[[str], list[str]] = lambda draft: []
         self.slash_meaning: Callable[[str], str] = lambda draft: ""  # shown beside each of those
         self.completion_list = CompletionList()
         self._finder = PathFinder()
-        self._typing = False  # no list opens for a text that was recalled or restored
+        self._typing = False  # no list opens for a recalled text, or as the cursor moves
         self._listed: _Target | None = None  # what the list was made for
         self._steps_back = 0
         self._unsent = ""  # what was typed before the user went back through `sent_prompts`
@@ -80,6 +79,11 @@ class PromptBox(TextField):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return bool(self.text) or action not in FREE_WHEN_EMPTY.values()
 
+    def check_consume_key(self, key: str, character: str | None = None) -> bool:
+        """Keeps Esc from the screen while the list is open, where it would stop a reply."""
+        closes_list = key == "escape" and bool(self.completion_list.completions)
+        return closes_list or super().check_consume_key(key, character)
+
     async def on_key(self, event: events.Key) -> None:
         """Handles the box's own keys in the order typed. As bindings they could overtake others."""
         listed = self.completion_list
@@ -99,7 +103,7 @@ class PromptBox(TextField):
         elif event.key == "down" and self.navigator.is_last_wrapped_line(self.cursor_location):
             self._recall(-1)
         else:
-            self._typing = self._typing or event.is_printable or event.key == "backspace"
+            self._typing = event.is_printable or event.key == "backspace"
             return
         event.stop()
         event.prevent_default()
@@ -175,6 +179,9 @@ class PromptBox(TextField):
         self._update_list()
 
     def on_blur(self) -> None:
+        self._close_list()
+
+    def on_mouse_down(self) -> None:
         self._close_list()
 
     async def _complete(self) -> None:

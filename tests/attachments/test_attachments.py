@@ -139,7 +139,8 @@ def test_a_folder_follows_no_link(project):
     write({"private.txt": "hunter2"})
     Path("app/src/deep/notes.txt").symlink_to(Path("private.txt").absolute())
     Path("app/src/deep/up").symlink_to("..")
-    assert read("app/src/deep").summary.endswith("(1 file) · left out: notes.txt, up/ (link)")
+    Path("app/src/deep/loop").symlink_to("loop")
+    assert read("app/src/deep").summary.endswith("left out: loop, notes.txt, up/ (link)")
 
 
 @pytest.mark.parametrize(

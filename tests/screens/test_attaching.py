@@ -1,7 +1,7 @@
 """Attachments in the app: completing their paths, and their folded lines."""
 
 import pytest
-from driving import drive, new_app, on_screen, sees, send, until
+from driving import Gate, drive, idle, new_app, on_screen, sees, send, until
 from pdfs import pdf_of
 from pytest_textual_snapshot import SVGImageExtension
 from staging import Stage
@@ -49,6 +49,9 @@ def test_completions_are_listed_as_one_types_and_never_change_what_enter_sends()
         assert box.value.endswith('" @src/fares/prices.csv ')
         await until(pilot, lambda: not listed.display)
 
+        await pilot.press("x", "left", "left", "left")  # back into a mention
+        assert not listed.display
+
         box.set_value("")
         await pilot.press(*"Hi @fer")
         await until(pilot, lambda: listed.display)
@@ -65,7 +68,22 @@ def test_completions_are_listed_as_one_types_and_never_change_what_enter_sends()
     drive(script, new_app(max_tokens=1))
 
 
-@pytest.mark.parametrize("mode", ["continuation", "chat"])
+def test_esc_closes_the_list_before_it_stops_a_reply(monkeypatch):
+    gate = Gate(monkeypatch, after=0)
+
+    async def script(pilot, main):
+        await pilot.press("a", "enter", "@")
+        await until(pilot, lambda: gate.reached and main.prompt.completion_list.display)
+        await pilot.press("escape")
+        assert not main.prompt.completion_list.display
+        gate.opened.set()
+        await idle(pilot)
+        assert main.controller.session.path[0].finish == "length"
+
+    drive(script, new_app(max_tokens=1))
+
+
+@pytest.mark.parametrize("mode", [pytest.param("continuation", marks=pytest.mark.slow), "chat"])
 def test_an_attachment_is_one_line_until_it_is_clicked_or_searched(mode):
     async def script(pilot, main):
         transcript = main.transcript

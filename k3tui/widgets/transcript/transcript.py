@@ -74,7 +74,7 @@ class Transcript(Vertical):
     Transcript {
         padding-left: 1;
         #caption { display: none; height: 1; color: $foreground-muted; text-wrap: nowrap; }
-        #search { display: none; height: 1; margin-right: 2; background: $panel; }
+        #search { display: none; height: 1; background: $panel; }
         #search Static { width: auto; padding: 0 1; color: $text-accent; }
         #search LineField { width: 1fr; background: $panel; background-tint: transparent; }
     }

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import rignore
 
-from k3tui.attachments.sources import Source
+from k3tui.attachments.sources import AttachmentSource
 from k3tui.errors import UsageError
 from k3tui.text import one_line
 
 MAX_FILES = 1000  # that one folder or glob attaches
 MAX_ENTRIES = 50_000  # that are looked through to find them
 
-_ALWAYS_IGNORED = {"__pycache__", "node_modules", "venv"}  # even with no .gitignore
+_ALWAYS_IGNORED = ["!__pycache__/", "!node_modules/", "!venv/"]  # even with no .gitignore
 _SECRET_NAME = re.compile(
     r"""\.env(\..*)? | \.envrc | \.(netrc|npmrc|pgpass|pypirc|git-credentials)
     | id_(dsa|ecdsa|ed25519|rsa) | .*\.(env|key|p12|pem|pfx|tfstate|tfvars)
@@ -78,10 +78,10 @@ def walk(folder: Path, max_depth: int | None = None) -> Iterator[str]:
     walker = rignore.walk(
         folder,
         max_depth=max_depth,
+        overrides=_ALWAYS_IGNORED,
         read_parents_ignores=in_repository,
         require_git=in_repository,
         same_file_system=True,
-        should_exclude_entry=lambda path: path.name in _ALWAYS_IGNORED,
     )
     start = len(str(folder / "x")) - 1
     while True:
@@ -95,7 +95,7 @@ def walk(folder: Path, max_depth: int | None = None) -> Iterator[str]:
             yield path.as_posix()[start:]
 
 
-def list_folder(source: Source) -> Listing:
+def list_folder(source: AttachmentSource) -> Listing:
     """Lists the files of a folder or a glob, without opening any.
 
     Secrets and links are always left out. So are hidden files, ignored files and PDFs, unless
@@ -134,7 +134,7 @@ def list_folder(source: Source) -> Listing:
     return listing
 
 
-def _too_many(source: Source, limit: int, purpose: str) -> UsageError:
+def _too_many(source: AttachmentSource, limit: int, purpose: str) -> UsageError:
     name = one_line(source.name)
     return UsageError(f"{name} has over {limit:,} files, too many {purpose}. Name a part of it.")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from k3tui.attachments.folders import LeftOut, has_private_key, list_folder
 from k3tui.attachments.pdf import is_pdf, read_pdf
-from k3tui.attachments.sources import MAX_ATTACHMENT_BYTES, Range, Source
+from k3tui.attachments.sources import MAX_ATTACHMENT_BYTES, AttachmentSource, Range
 from k3tui.chat.attachments import LEFT_OUT, Attachment, attach
 from k3tui.errors import UsageError
 from k3tui.files import read_lines, read_text
@@ -22,7 +22,7 @@ _DOCUMENT_SUFFIXES = (".doc", ".docx", ".epub", ".odp", ".odt", ".pages", ".ppt"
 _SHEET_SUFFIXES = (".numbers", ".ods", ".xls", ".xlsx")
 
 
-def read_attachment(source: Source) -> Attachment:
+def read_attachment(source: AttachmentSource) -> Attachment:
     """Reads a text file, a PDF, a folder or a glob. Raises UsageError if it cannot be attached."""
     name = one_line(source.name)
     if source.glob:
@@ -41,7 +41,7 @@ def read_attachment(source: Source) -> Attachment:
         raise UsageError(_explain(source, name, error)) from None
 
 
-def files_of(source: Source) -> list[Path]:
+def files_of(source: AttachmentSource) -> list[Path]:
     """The files that `read_attachment` would open."""
     if source.glob or source.is_folder:
         return [source.path / file for file in list_folder(source).files]
@@ -52,7 +52,7 @@ def _read_file(path: Path, name: str) -> Attachment:
     return Attachment(name, read_text(path, MAX_ATTACHMENT_BYTES).removesuffix("\n"))
 
 
-def _explain(source: Source, name: str, error: UsageError) -> str:
+def _explain(source: AttachmentSource, name: str, error: UsageError) -> str:
     """Says why a file cannot be attached as text, with the advice that suits its kind."""
     suffix = source.path.suffix.lower() if source.is_file else ""
     if suffix in IMAGE_SUFFIXES:
@@ -100,7 +100,7 @@ def _read_range(path: Path, name: str, lines: Range) -> Attachment:
     return Attachment(f"{name} ({extent})", "".join(taken).removesuffix("\n"))
 
 
-def _read_folder(source: Source, name: str) -> Attachment:
+def _read_folder(source: AttachmentSource, name: str) -> Attachment:
     """Reads the files of a folder or a glob, each in a block of its own."""
     files, left_out = list_folder(source)
     if sum(file.lower().endswith(".pdf") for file in files) > MAX_PDFS:
@@ -124,7 +124,7 @@ def _read_folder(source: Source, name: str) -> Attachment:
     return Attachment(f"{name} ({plural(len(blocks), 'file')})", attach(note, blocks))
 
 
-def _read_member(source: Source, file: str, left_out: LeftOut) -> Attachment | None:
+def _read_member(source: AttachmentSource, file: str, left_out: LeftOut) -> Attachment | None:
     """Reads one file of a folder, or adds it to what is left out."""
     path = source.path / file
     name = one_line(path.as_posix())

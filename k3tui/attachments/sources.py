@@ -37,7 +37,7 @@ class Range(NamedTuple):
         return f"{unit}s {self.first}-{self.first + count - 1}"
 
 
-class Source(NamedTuple):
+class AttachmentSource(NamedTuple):
     """A file with any range in it, or a folder with any glob below it."""
 
     name: str  # as it was typed, less the range

@@ -9,7 +9,7 @@ import regex
 
 from k3tui.attachments.folders import list_folder
 from k3tui.attachments.reading import read_attachment
-from k3tui.attachments.sources import MAX_ATTACHMENT_BYTES, Source, expand
+from k3tui.attachments.sources import MAX_ATTACHMENT_BYTES, AttachmentSource, expand
 from k3tui.chat.attachments import attach, split_attachments
 from k3tui.errors import UsageError
 from k3tui.images.image import SUFFIXES, Image
@@ -26,7 +26,7 @@ _AT = rf"@(?<![^\s(,;{_UNSPACED}]@)"
 _RANGE = r"(?P<range>(?::|\#L)\d+(?:-L?\d*)?)?"
 _MENTION = regex.compile(
     rf"""{_AT} (?=
-        (?: "(?P<quoted>[^"\n]{{1,4096}})" | '(?P<quoted>(?:'\\''|[^'\n]){{1,4096}})'
+        (?: "(?P<quoted>[^"\n]{{1,4096}})(?<!@)" | '(?P<quoted>(?:'\\''|[^'\n]){{1,4096}})'
         | “(?P<quoted>[^”\n]{{1,4096}})” ) {_RANGE}
         | "(?P<quoted>[^"\n]{{0,4096}}?/) (?!\S)  # a folder, as Tab leaves it
         | (?P<bare>(?:\\[ ]|(?!{_AT})\S){{1,4096}})
@@ -62,10 +62,11 @@ def _spellings(mention: "regex.Match[str]") -> Iterator[str]:
             yield regex.sub(r"\\(\W)", r"\1", name)
 
 
-def _exists(source: Source) -> bool:
-    """Whether there is something to attach. A bare `/` or `~` is taken for prose."""
+def _exists(source: AttachmentSource) -> bool:
+    """Whether there is something to attach. A bare `.`, `/` or `~` is taken for prose."""
     if not source.glob:
-        return source.is_file or (source.is_folder and bool(source.name.strip("/\\~")))
+        is_prose = regex.fullmatch(r"\.*|[/\\~]*", source.name)
+        return source.is_file or (source.is_folder and not is_prose)
     if not source.is_folder or "*" not in source.name or source.name.endswith("?"):
         return False
     try:
@@ -75,12 +76,12 @@ def _exists(source: Source) -> bool:
     return bool(files) or left_out.has_files
 
 
-def _resolve(text: str) -> tuple[list[Source], list[str]]:
+def _resolve(text: str) -> tuple[list[AttachmentSource], list[str]]:
     """What a text's mentions name, and the words of those that name nothing."""
     sources, unknown = [], []
     for mention in {m.groups(): m for m in _MENTION.finditer(text)}.values():
         names = list(dict.fromkeys(_spellings(mention)))
-        source = next(filter(_exists, map(Source.parse, names)), None)
+        source = next(filter(_exists, map(AttachmentSource.parse, names)), None)
         if source:
             sources.append(source)
         elif mention["quoted"]:
@@ -128,7 +129,7 @@ def attached(text: str, earlier: str = "") -> str:
     return attach("", blocks)
 
 
-def _is_image(source: Source) -> bool:
+def _is_image(source: AttachmentSource) -> bool:
     return source.is_file and source.path.suffix.lower() in SUFFIXES
 
 

@@ -13,7 +13,7 @@ _ROWS = 6
 _KEYS = "↑↓ choose · Tab completes · Esc closes"
 
 
-class Completion(NamedTuple):
+class Suggestion(NamedTuple):
     text: str  # what it types
     label: str
     meaning: str = ""
@@ -36,16 +36,16 @@ class CompletionList(Widget):
 
     def __init__(self) -> None:
         super().__init__()
-        self.completions: Sequence[Completion] = ()
+        self.completions: Sequence[Suggestion] = ()
         self.moved = False  # the user has chosen with the arrows
         self._index = 0
         self._letters = self._note = ""
 
     @property
-    def highlighted(self) -> Completion:
+    def highlighted(self) -> Suggestion:
         return self.completions[self._index]
 
-    def show(self, completions: Sequence[Completion], letters: str = "", note: str = "") -> None:
+    def show(self, completions: Sequence[Suggestion], letters: str = "", note: str = "") -> None:
         """Lists completions with the typed `letters` marked. With none, the list is hidden."""
         self.completions = completions
         self._letters, self._note = letters, note

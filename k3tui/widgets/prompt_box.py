@@ -13,7 +13,7 @@ from textual.widgets.text_area import Selection
 from k3tui.attachments.completion import PathFinder
 from k3tui.attachments.pdf import stop_reading
 from k3tui.sessions.mentions import as_mention, unfinished_mention
-from k3tui.widgets.completion_list import Completion, CompletionList
+from k3tui.widgets.completion_list import CompletionList, Suggestion
 from k3tui.widgets.fields import TextField
 
 _MAX_COMPLETIONS = 50
@@ -144,11 +144,11 @@ class PromptBox(TextField):
         if target.is_path:
             finder = self._finder
             paths = await asyncio.to_thread(finder.find, target.typed, _MAX_COMPLETIONS)
-            completions = [Completion(as_mention(path), path) for path in paths]
+            completions = [Suggestion(as_mention(path), path) for path in paths]
             note = _PARTIAL if finder.is_partial else ""
         else:
             drafts = self.slash_completer(target.typed)
-            completions = [Completion(draft, draft, self.slash_meaning(draft)) for draft in drafts]
+            completions = [Suggestion(draft, draft, self.slash_meaning(draft)) for draft in drafts]
         if self._typing and target == self._target() != self._listed:
             self._listed = target
             self.completion_list.show(completions, target.typed.rpartition("/")[2], note)

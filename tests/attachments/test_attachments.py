@@ -9,13 +9,13 @@ from helpers import DEMO
 from pdfs import PICTURE, pdf_of
 
 from k3tui.attachments import folders, pdf, reading
-from k3tui.attachments.sources import MAX_ATTACHMENT_BYTES, Source
+from k3tui.attachments.sources import MAX_ATTACHMENT_BYTES, AttachmentSource
 from k3tui.chat.attachments import Attachment, attach, omissions, split_attachments
 from k3tui.errors import UsageError
 
 
 def read(name):
-    return reading.read_attachment(Source.parse(name))
+    return reading.read_attachment(AttachmentSource.parse(name))
 
 
 def write(files):

@@ -52,8 +52,10 @@ def labels(text, earlier=""):
         ("比较@笔记.txt和@笔记的内容", ["笔记.txt", "笔记"]),
         ("@src/里的文件", ["src/ (2 files)"]),
         ('What is in @"my docs/ and @src/**/*.py?', ["my docs/ (1 file)", "src/**/*.py (1 file)"]),
+        ('@"my docs/ @"ferry times.txt"', ["my docs/ (1 file)", "ferry times.txt"]),
+        ("@./", ["./ (9 files)"]),
         ("@-", ["-"]),
-        ("ann@notes.txt, @bob? @/ @~ @... @note?.txt", []),
+        ("ann@notes.txt, @bob? @/ @~ @. @... @note?.txt", []),
     ],
 )
 def test_a_mention_is_found_however_it_is_typed(text, expected):

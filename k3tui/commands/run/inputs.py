@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from k3tui.attachments.reading import files_of, read_attachment
-from k3tui.attachments.sources import Source
+from k3tui.attachments.sources import AttachmentSource
 from k3tui.batch.input import MAX_PROMPT_FILE_BYTES, with_attachments
 from k3tui.commands.shared.console import Console
 from k3tui.commands.shared.outputs import flag_of
@@ -38,9 +38,11 @@ def input_paths(args: Namespace) -> list[tuple[str, Path]]:
     return paths + [("--image", path) for path in args.image]
 
 
-def _sources(args: Namespace) -> list[Source]:
-    stdin = Source("Standard input", Path("-"))
-    return [stdin if path == stdin.path else Source.parse(str(path)) for path in args.file]
+def _sources(args: Namespace) -> list[AttachmentSource]:
+    stdin = AttachmentSource("Standard input", Path("-"))
+    return [
+        stdin if path == stdin.path else AttachmentSource.parse(str(path)) for path in args.file
+    ]
 
 
 def read_attachments(args: Namespace, console: Console) -> list[str]:

@@ -456,6 +456,7 @@ class MainScreen(Screen[None]):
         self.redraw()
 
     def action_stop(self) -> None:
+        self.sender.cancel()
         self.stop(self.controller.shown)
 
     def action_stop_all(self) -> None:
@@ -812,13 +813,8 @@ class MainScreen(Screen[None]):
         await self.switcher.change(name)
 
     def action_dial(self) -> None:
-        def closed(_: None) -> None:
-            self.remove_class("-dialling")
-
         with showing_errors(self.app):
-            dial = DialScreen(self.controller)
-            self.add_class("-dialling")
-            self.app.push_screen(dial, closed)
+            self.app.push_screen(DialScreen(self.controller))
 
     @_dialog_action
     async def action_serve(self, port: str = "") -> None:

@@ -38,7 +38,14 @@ class Sender:
     def send(self, text: str) -> None:
         """Queues a prompt and starts it, or else puts it back into the prompt box."""
         self.held.append(text)
-        self._screen.run_worker(self._send(text))
+        self._screen.run_worker(self._send(text), group="send")
+
+    def cancel(self) -> None:
+        """Puts the prompts that are still being read back into the prompt box."""
+        if self.held:
+            self._screen.workers.cancel_group(self._screen, "send")
+            self._give_back("\n".join(self.held))
+            self.held.clear()
 
     async def settled(self) -> None:
         """Waits until all that was sent so far is queued or refused."""

@@ -41,7 +41,7 @@ from k3tui.units import parse_integer
 class Composer:
     """Translates between paths of turns, from a session's first on, and sequences of ids.
 
-    A path may mix the turns of several models. The ids of a path are those of its last turn's.
+    A path may mix the turns of several models. Its ids are those of its last turn's model.
     """
 
     def __init__(self, model: Model) -> None:

@@ -42,6 +42,11 @@ def count_tokens(model: Model, text: str) -> int:
     return round(len(model.tokenizer.encode(start)) * len(text) / max(len(start), 1))
 
 
+def round_count(tokens: float) -> int:
+    """An estimate, to two figures."""
+    return int(float(f"{tokens:.2g}"))
+
+
 def fit_turn(
     composer: Composer, path: Sequence[Turn], text: str, compose: Compose, *, drop_oldest: bool
 ) -> Turn:
@@ -60,9 +65,9 @@ def fit_turn(
     turn, length = attempt(None)
     if length > max_prompt(model):
         out_already = composer.dropped(path)
-        alone, shortest = attempt(len(path)) if out_already < len(path) else (turn, length)
-        if not alone or shortest >= model.config.context:
-            raise _too_long(model, int(shortest) if alone else count_tokens(model, text))
+        shortest = attempt(len(path))[1] if out_already < len(path) else length
+        if shortest >= model.config.context:
+            raise too_long(model, text)
         if out_already < len(path):
             if not drop_oldest:
                 needed = length if turn else shortest + _history_tokens(composer, path)
@@ -86,9 +91,14 @@ def _text_of(turns: Iterable[Turn]) -> str:
     return " ".join(f"{turn.prompt} {turn.answer}" for turn in turns)
 
 
-def _too_long(model: Model, tokens: int) -> ContextError:
-    context = model.config.context
-    size = f"{tokens:,} tokens" if tokens >= context else f"{tokens:,} tokens and their markup"
+def too_long(model: Model, text: str) -> ContextError:
+    """The error for a text that would not fit even with nothing before it."""
+    context, tokens = model.config.context, count_tokens(model, text)
+    size = f"{tokens:,} tokens"
+    if len(text) > _MAX_COUNTED:
+        size = f"roughly {round_count(tokens):,} tokens"
+    elif tokens < context:
+        size += " and what goes with them"
     return ContextError(
         f"Too long: {size}, of {context:,} that fit in {short_name(model.name)}.",
         cure="Send less, or choose another model with F6.",

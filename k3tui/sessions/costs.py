@@ -10,12 +10,13 @@ from k3tui.images.image import Image
 from k3tui.request.prompt import Prompt, format_of
 from k3tui.scheduler.progress import predict_encoding, predict_prefill
 from k3tui.sequences import common_length
-from k3tui.sessions.context import ContextFullError, count_tokens, max_prompt
+from k3tui.sessions.context import ContextFullError, count_tokens, max_prompt, round_count, too_long
 from k3tui.sessions.conversation import Conversation
 from k3tui.sessions.mentions import attached, first_missing, mentioned
 from k3tui.sessions.turns import Queued, Setup, Turn, context_length
 from k3tui.units import format_time, plural
 
+_SHORT_CONTEXT = 65_536  # tokens, which can all be encoded between two keys
 _LONG_REPLY_SECONDS = 600  # a worst case is shown from here on
 _MAX_ENCODED = 20_000  # characters of a text that is still being typed
 _LAST_WORD = re.compile(r"\S{0,20}\s{0,4}\Z")
@@ -74,7 +75,7 @@ def message_cost(
 ) -> PrefillCost:
     """The cost of sending a text. If it is `queued`, a running reply computes the path first.
 
-    If it may be `rough`, a long text that clearly fits is not encoded whole.
+    If it may be `rough`, a long text is encoded whole only near the limit of a short context.
     """
     model = conversation.model
     if not text:
@@ -86,16 +87,22 @@ def message_cost(
         turn = conversation.compose(typed, setup, 0, instead_of, images)
         return _cost_of_path(conversation, [*path, turn], computed)
 
-    if rough and len(text) > _MAX_ENCODED:
-        start = text[:_MAX_ENCODED]
-        tokens = count_tokens(model, start) * len(text) / len(start)
-        if 2 * (context_length(path) + tokens) < model.config.context:
-            cost = cost_of(start)
-            rest = tokens * (1 - len(start) / len(text))
-            new = int(float(f"{cost.new + rest:.2g}"))
-            seconds = cost.seconds + predict_prefill(model, rest, cost.reused + cost.new)
-            return cost._replace(new=new, seconds=seconds, rough=True)
-    return cost_of(text)
+    if not rough or len(text) <= _MAX_ENCODED:
+        return cost_of(text)
+    start = text[:_MAX_ENCODED]
+    sampled = count_tokens(model, start)
+    rest = sampled * (len(text) / len(start) - 1)
+    near_limit = 2 * (context_length(path) + sampled + rest) > model.config.context
+    if near_limit and model.config.context <= _SHORT_CONTEXT:
+        return cost_of(text)
+    if sampled + rest > model.config.context:
+        raise too_long(model, text)
+    cost = cost_of(start)
+    total = round(cost.reused + cost.new + rest)
+    if total > max_prompt(model) and path and not conversation.settings.drop_oldest:
+        raise ContextFullError(round_count(total), model)
+    seconds = cost.seconds + predict_prefill(model, rest, cost.reused + cost.new)
+    return cost._replace(new=round_count(cost.new + rest), seconds=seconds, rough=True)
 
 
 def queued_cost(conversation: Conversation, prompt: Queued, ahead: Sequence[Queued]) -> PrefillCost:

@@ -1,11 +1,12 @@
 """Changing the model within a conversation, and the prompts that the app refuses or asks about."""
 
+import threading
 import time
 from pathlib import Path
 
 import pytest
 from driving import Gate, drive, idle, new_app, on_screen, sees, send, until
-from helpers import K3, edit_config
+from helpers import K3, PATIENCE, edit_config
 from parrot import write_parrot
 
 from k3tui import Model
@@ -158,6 +159,21 @@ def test_a_bad_prompt_never_ends_the_queue_and_a_full_context_asks_first(models,
         assert answers(main) == ["I am quick."] * 4 and session.path[-1].dropped
 
     drive(script, new_app(quick))
+
+
+def test_escape_gives_back_a_prompt_whose_attachments_are_still_being_read(models, monkeypatch):
+    read = threading.Event()
+    monkeypatch.setattr("k3tui.screens.controller.attached", lambda *_: read.wait(PATIENCE) and "")
+
+    async def script(pilot, main):
+        await command(pilot, "See @book.pdf", "Reading the prompt and its attachments")
+        await pilot.press("B", "enter")
+        await until(pilot, lambda: len(main.sender.held) == 2)
+        await press(pilot, "escape")
+        read.set()
+        assert main.prompt.value == "See @book.pdf\nB" and not main.controller.session.pending
+
+    drive(script, new_app(models[0]))
 
 
 def test_a_long_reply_shows_its_worst_case_and_takes_a_deadline(monkeypatch):

@@ -1,7 +1,7 @@
 """What terminals send, and what becomes of it in the prompt."""
 
 import pytest
-from driving import drive, idle, on_screen, sees
+from driving import drive, idle, on_screen, sees, until
 from textual import events
 
 from k3tui.screens.driver import InputDecoder
@@ -85,7 +85,7 @@ def test_a_long_paste_is_folded_costed_and_kept_and_a_huge_one_is_refused():
 
     async def first(pilot, main):
         await arrives(pilot, pasted(text) + "!")
-        await sees(pilot, "Roughly 1,100,000 new tokens")
+        await sees(pilot, "roughly 1,100,000 tokens, of 1,048,576 that fit")
         assert "[Text 1: 225,000 lines, 1,075,185 characters]!" in on_screen(pilot.app)
         *_, huge = decoded(pasted(text * 10).encode(), 1 << 16)
         assert len(huge.text) < MAX_PASTE + (1 << 16)
@@ -95,7 +95,10 @@ def test_a_long_paste_is_folded_costed_and_kept_and_a_huge_one_is_refused():
     async def second(pilot, main):
         assert main.prompt.value == f"{text}!" and len(main.prompt.text) < 100
         main.prompt.set_value(NUMBERS)
-        await pilot.press("enter", "escape")  # its whole prefill would take minutes
+        await sees(pilot, "Roughly 24,000 new tokens")
+        await pilot.press("enter")
+        await until(pilot, lambda: main.controller.reply)
+        await pilot.press("escape")  # its whole prefill would take minutes
         await idle(pilot)
         assert SessionStore().read(1).path[0].prompt == NUMBERS
 

@@ -7,9 +7,11 @@ from msgspec.structs import replace
 
 from k3tui.catalog.find import DEMO
 from k3tui.catalog.releases import RECOMMENDED, RELEASES, STARTER_MODEL, release_name
+from k3tui.catalog.sums import WORKING_FOLDER
 from k3tui.files import free_space
 from k3tui.library.entries import LibraryEntry
 from k3tui.library.predictions import ModelPrediction, Predictions
+from k3tui.locks import is_locked
 from k3tui.units import format_size, format_time
 
 HEADINGS = ("Model", "Size", "Disk", "A token", "Verified")
@@ -74,7 +76,9 @@ class ModelTable:
         self._predictions = predictions
         rows = [self._row(entry) for entry in entries]
         self.recommended = _recommend(rows)
-        self.rows = sorted(rows, key=lambda r: (not r.entry.local, r is not self.recommended))
+        remote = [row for row in rows if not row.entry.local]
+        remote.sort(key=lambda row: row is not self.recommended)
+        self.rows = [*(row for row in rows if row.entry.local), *remote]
 
     def _row(self, entry: LibraryEntry) -> ModelRow:
         prediction = self._predictions.models.get(entry.model) if self._predictions else None
@@ -94,6 +98,8 @@ class ModelTable:
         if entry.model == DEMO:
             return "A tiny model with K3's architecture, which knows only fairy tales."
         if entry.local and not entry.complete:
+            if is_locked(entry.folder / WORKING_FOLDER / "lock"):
+                return "Another k3tui is downloading it."
             return f"Its download is paused, with {format_size(entry.present)} here."
         sentences = []
         if row is self.recommended:
@@ -103,7 +109,7 @@ class ModelTable:
         elif not entry.release:
             sentences.append("It is not in the catalog. The self-test can check its output.")
         elif entry.release.verified:
-            sentences.append("k3tui's logits match the reference's on its published weights.")
+            sentences.append("k3tui has been checked on its published weights.")
         else:
             sentences.append("k3tui has run only a stand-in for it, with random weights.")
         return " ".join(sentences)
@@ -114,8 +120,8 @@ class ModelTable:
         if not self._predictions:
             return "Timing this machine…"
         memory = format_size(self._predictions.memory)
-        busy = ", which was busy when timed" if self._predictions.busy else ""
-        return f"Times are predicted for {memory} of memory on this machine{busy}."
+        busy = " It was busy when timed." if self._predictions.busy else ""
+        return f"Predicted for this machine with {memory} of memory.{busy}"
 
 
 def _recommend(rows: list[ModelRow]) -> ModelRow | None:

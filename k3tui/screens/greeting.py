@@ -5,7 +5,7 @@ from k3tui.config import is_demo, is_tuned
 from k3tui.model import Model
 
 _DIAL = "F2 changes the memory, and so the speed, but never the text."
-_LIBRARY = "For a real model, press **F6**. It recommends one for this machine, and downloads it."
+_LIBRARY = "**F6** downloads a real model, and recommends one for this machine."
 _FILES = "`@path` attaches a text file, and Tab completes the path."
 
 

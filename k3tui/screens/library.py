@@ -13,6 +13,7 @@ from k3tui import machine
 from k3tui.catalog.find import DEMO, could_download
 from k3tui.catalog.known import remember_folder
 from k3tui.catalog.names import short_name
+from k3tui.catalog.releases import repository_of
 from k3tui.diagnostics.known_answers import early_check_layers
 from k3tui.errors import UsageError
 from k3tui.files import free_space
@@ -64,7 +65,7 @@ class LibraryScreen(Dialog[str]):
         self._detail = Static(id="detail")
         self._notices = Notices()
         self._field = LineField(
-            placeholder="Tab: a folder, or a Hugging Face id like owner/name", compact=True
+            placeholder="A folder, or a Hugging Face id like owner/name", compact=True
         )
         self._entries: list[LibraryEntry] = []
         self._table = ModelTable([], None)
@@ -78,8 +79,11 @@ class LibraryScreen(Dialog[str]):
             remember_folder(name)  # earlier releases recorded them in sessions alone
         self._read()
         recommended = self._table.recommended
+        paused = [entry for entry in self._entries if entry.local and not entry.complete]
         if self._tasks.latest:
             self._highlight(list(self._tasks.latest)[-1])
+        elif paused:
+            self._highlight(paused[0].model)
         elif recommended and self._current in (DEMO, ""):
             self._highlight(recommended.entry.model)
         else:
@@ -139,10 +143,7 @@ class LibraryScreen(Dialog[str]):
 
     def _line(self, mark: str, name: str, *cells: str) -> Content:
         width = max(self._list.outer_size.width - _BESIDE_NAME, 10)
-        name = one_line(name, 4096)
-        if len(name) > width:  # the end of a path says the most
-            name = f"…{name[1 - width :]}"
-        fitted = Content(name).truncate(width, ellipsis=True, pad=True)
+        fitted = Content(_last(name, width)).truncate(width, ellipsis=True, pad=True)
         return Content.assemble(f"{mark} ", fitted, "  ", _COLUMNS.format(*cells))
 
     def _row_line(self, row: ModelRow) -> Content:
@@ -178,7 +179,7 @@ class LibraryScreen(Dialog[str]):
         place = entry.model if entry.local else f"huggingface.co/{entry.repository}"
         notes = [self._tasks.prediction_error or self._table.assumptions]
         if entry.model != DEMO:
-            notes.insert(0, one_line(place, 4096))
+            notes.insert(0, _last(place, self._detail.size.width))
         self._detail.update(state + plain("\n" + "\n".join(notes), MUTED), layout=False)
         keys = _FIELD_KEYS if self._field.has_focus else self._keys_for(row, process)
         self.query_one("#keys", Static).update(plain(keys), layout=False)
@@ -212,15 +213,23 @@ class LibraryScreen(Dialog[str]):
     # ---- Opening and downloading ----
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
-        entry = self._table.rows[event.option_index].entry
+        self._use(self._table.rows[event.option_index].entry)
+
+    def _use(self, entry: LibraryEntry) -> None:
+        """Opens a model, or else downloads what it lacks."""
         if entry.complete:
             self.dismiss(entry.model)
         elif entry.model not in self._tasks.running:
+            self._highlight(entry.model)
             self.action_pause()
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
         name = event.value.strip()
-        if could_download(name):
+        repository = repository_of(name)
+        here = [entry for entry in self._entries if entry.local and entry.repository == repository]
+        if could_download(name) and here:  # in a folder of the user's choice
+            self._use(here[0])
+        elif could_download(name):
             self._download(remote_entry(name))
         else:
             self.dismiss(name or None)
@@ -326,6 +335,12 @@ class LibraryScreen(Dialog[str]):
     def _delete(self, model: str) -> str:
         self._tasks.forget(model)
         return Deletion(model).run()  # made anew, since a task may have added files
+
+
+def _last(text: str, width: int) -> str:
+    """One line of at most `width` characters, from the end, which in a path says the most."""
+    line = one_line(text, 4096)
+    return line if len(line) <= width else f"…{line[1 - width :]}"
 
 
 def _title(row: ModelRow) -> str:

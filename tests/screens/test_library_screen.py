@@ -136,6 +136,8 @@ def test_library_scenes(snapshot, monkeypatch):
         async def take(name, words, *keys):
             await pilot.press(*keys)
             await sees(pilot, words)
+            for screen in pilot.app.screen_stack:  # `sees` draws a dialog with nothing behind it
+                screen.refresh()
             await pilot.pause()
             width, height = pilot.app.size
             taken[f"{name}-{width}x{height}"] = pilot.app.export_screenshot(simplify=True)

@@ -100,6 +100,8 @@ class ModelTable:
         if entry.local and not entry.complete:
             if is_locked(entry.folder / WORKING_FOLDER / "lock"):
                 return "Another k3tui is downloading it."
+            if row.problem:
+                return f"Downloading it again fetches only what it lacks. {row.problem}"
             return f"Its download is paused, with {format_size(entry.present)} here."
         sentences = []
         if row is self.recommended:

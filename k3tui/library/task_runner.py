@@ -37,14 +37,16 @@ def _download(task: DownloadTask, reporter: Reporter) -> TaskUpdate:
     download(task.entry.repository, [task.entry.folder], task.layers, None, reporter)
     if task.layers:
         layers = plural(task.layers, "layer")
-        return TaskUpdate(outcome=f"Its first {layers} are here. In F6, T tests them.")
-    return TaskUpdate(outcome="Downloaded. In F6, Enter opens it and T tests it.")
+        return TaskUpdate(outcome=f"Its first {layers} are here.", hint="In F6, T tests them.")
+    return TaskUpdate(outcome="Downloaded.", hint="F6 opens, packs or tests it.")
 
 
 def _pack(task: PackTask, reporter: Reporter) -> TaskUpdate:
     checkpoint = open_checkpoint(task.entry.model, reporter)
     ratio = pack(checkpoint, pack_folder(checkpoint), reporter.progress)
-    return TaskUpdate(outcome=f"Packed: {1 - ratio:.0%} less trunk to read, from its next opening.")
+    return TaskUpdate(
+        outcome=f"Packed. Its trunk is {1 - ratio:.0%} smaller when it is next opened."
+    )
 
 
 def _selftest(task: SelfTestTask, reporter: Reporter) -> TaskUpdate:
@@ -58,8 +60,8 @@ def _selftest(task: SelfTestTask, reporter: Reporter) -> TaskUpdate:
         raise K3Error(error.problem, "It gets half of the memory budget, which F2 sets.") from None
     verdicts = {Verdict.PASSED: "passed", Verdict.FAILED: "FAILED"}
     verdict = verdicts.get(test.verdict, "was inconclusive")
-    outcome = f"The self-test {verdict}. In F6, T shows its report."
-    return TaskUpdate(outcome=outcome, report=format_report(test))
+    hint = "In F6, T shows its report."
+    return TaskUpdate(outcome=f"The self-test {verdict}.", hint=hint, report=format_report(test))
 
 
 def _run(task: AnyTask, reporter: Reporter) -> TaskUpdate:

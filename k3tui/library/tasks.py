@@ -62,6 +62,7 @@ class TaskUpdate(msgspec.Struct, omit_defaults=True):
     fraction: float = 0
     notice: str = ""  # the latest, until there is more progress
     outcome: str = ""  # a sentence, once it has ended
+    hint: str = ""  # what to do next, for a user who is not in the library
     failed: bool = False
     report: str = ""  # a self-test's
     predictions: Predictions | None = None
@@ -176,7 +177,7 @@ class Tasks:
     def __init__(self) -> None:
         # Each model's last task, which may have ended, by `LibraryEntry.model`.
         self.latest: dict[str, TaskProcess[ModelTask]] = {}
-        self.outcomes: list[str] = []  # for the screen to show and remove
+        self.outcomes: dict[str, str] = {}  # likewise by model, for the screen to show and remove
         self.farewells: list[str] = []  # a sentence on each task that `close` paused
         self.predictions: Predictions | None = None
         self.prediction_error = ""
@@ -195,8 +196,8 @@ class Tasks:
         def ended(update: TaskUpdate) -> None:
             if self.predictions:  # it was made for the files as they were
                 self.predictions.models.pop(model, None)
-            failure = f"The {task.noun} of {name} failed. " if update.failed else f"{name}: "
-            self.outcomes.append(failure + update.outcome)
+            lead = f"The {task.noun} of {name} failed. " if update.failed else f"{name}: "
+            self.outcomes[model] = f"{lead}{update.outcome} {update.hint}".strip()
 
         self.latest[model] = TaskProcess(task, ended, self.latest.pop(model, None), holding)
 

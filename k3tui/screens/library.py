@@ -31,7 +31,7 @@ from k3tui.screens.dialogs import (
     plain,
     showing_errors,
 )
-from k3tui.text import one_line
+from k3tui.text import one_line, printable
 from k3tui.units import format_size
 from k3tui.widgets.fields import LineField
 from k3tui.widgets.gauges import MUTED, bar
@@ -40,6 +40,11 @@ from k3tui.widgets.notices import Notices
 _REFRESH_SECONDS = 0.5
 _COLUMNS = "{:>7}  {:<15}  {:>7}  {:<16}"  # those after the name
 _BESIDE_NAME = len(_COLUMNS.format(*"    ")) + 6  # with the mark, the gaps and the scrollbar
+_ABOUT_SELFTEST = (
+    "It checks the model's output on this machine: known answers, the perplexity of a passage, "
+    "and the same bits at two budgets.\n\nIt takes half of the memory budget while it runs. You "
+    "can go on chatting, more slowly."
+)
 _FIELD_KEYS = "Enter open or download · Tab table · Esc close"
 
 
@@ -114,8 +119,11 @@ class LibraryScreen(Dialog[str]):
             self._read()
         else:
             self._draw()
-        if self.is_active:
-            self._tasks.outcomes.clear()  # they are shown here
+        chosen = self._chosen()
+        while self._tasks.outcomes and self.is_active:
+            model, outcome = self._tasks.outcomes.popitem()
+            if not chosen or chosen.entry.model != model:  # or else the detail has it
+                self._notices.add(outcome)
 
     def on_resize(self) -> None:
         self.call_after_refresh(self._draw)
@@ -197,8 +205,8 @@ class LibraryScreen(Dialog[str]):
             keys.append("Space stop" if isinstance(process.task, SelfTestTask) else "Space pause")
         elif entry.complete or row.problem:
             keys += ["P pack"] if row.worth_packing else []
-            keys.append("T self-test")
-        if entry.ours:
+            keys.append("T report" if process and process.update.report else "T self-test")
+        if entry.ours and entry.model != self._current:
             keys.append("D delete")
         return " · ".join([*keys, "Tab path", "Esc close"])
 
@@ -303,19 +311,19 @@ class LibraryScreen(Dialog[str]):
             return
         process = self._tasks.latest.get(row.entry.model)
         heading = f"Self-test of {_title(row)}"
-        if process and process.update.report:
-            dialog = ConfirmDialog(heading, process.update.report, "Run again", "Close")
-        else:
-            message = (
-                "It checks the model's output on this machine: known answers, the perplexity of a "
-                "passage, and the same bits at two budgets.\n\nIt takes half of the memory "
-                "budget while it runs. You can go on chatting, more slowly."
-            )
-            dialog = ConfirmDialog(heading, message, "Run")
+        report = process.update.report if process else ""
+        if report:
+            copy = await ask(self.app, ConfirmDialog(heading, report, "Copy", "Run again"))
+            if copy:
+                self.app.copy_to_clipboard(printable(report))
+                self._notices.add("Copied, if this terminal lets programs set the clipboard.")
+            if copy is not False:
+                return
+        elif not await ask(self.app, ConfirmDialog(heading, _ABOUT_SELFTEST, "Run")):
+            return
         with showing_errors(self.app):
-            if await ask(self.app, dialog):
-                self._tasks.start_selftest(row.entry, self._controller.model)
-                self._read(predict=False)
+            self._tasks.start_selftest(row.entry, self._controller.model)
+            self._read(predict=False)
 
     @work
     async def action_delete(self) -> None:

@@ -44,4 +44,4 @@ class TaskLine(Static):
         if lines:
             self.update(Content("\n").join(lines))
         while self._tasks.outcomes and self.screen.is_active:
-            self.notify(printable(self._tasks.outcomes.pop(0)), markup=False, timeout=20)
+            self.notify(printable(self._tasks.outcomes.popitem()[1]), markup=False)

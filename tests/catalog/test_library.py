@@ -187,7 +187,7 @@ def test_a_pack_that_another_copy_reads_is_kept(cli, hub):
 def test_each_kind_of_task_runs_in_its_own_process(hub):
     def finish():
         wait_until(lambda: tasks.outcomes)
-        return tasks.outcomes.pop()
+        return tasks.outcomes.popitem()[1]
 
     tasks = Tasks()
     tasks.start(DownloadTask(remote_entry("nobody/nothing")))

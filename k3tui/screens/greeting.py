@@ -6,7 +6,7 @@ from k3tui.model import Model
 
 _DIAL = "F2 changes the memory, and so the speed, but never the text."
 _LIBRARY = "**F6** downloads a real model, and recommends one for this machine."
-_FILES = "`@path` attaches a text file, and Tab completes the path."
+_FILES = "`@` attaches a file, a PDF or a folder, and Tab completes its path."
 
 
 def greeting(model: Model | None, chat: bool) -> str:

@@ -48,11 +48,22 @@ _ABOUT_SELFTEST = (
 _FIELD_KEYS = "Enter open or download · Tab table · Esc close"
 
 
+class _ReportDialog(ConfirmDialog):
+    """A ConfirmDialog for a message that is longer than the screen."""
+
+    BINDINGS = [("up", "scroll(-1)"), ("down", "scroll(1)")]
+    keys = "↑↓ scroll · Enter choose · Tab move · Esc close"
+
+    def action_scroll(self, lines: int) -> None:
+        self.query_one("#message").scroll_relative(y=lines, animate=False)
+
+
 class LibraryScreen(Dialog[str]):
     """The table of models. Its result is the name or folder of the one to open."""
 
     CSS_PATH = ["dialogs.tcss", "library.tcss"]
     BINDINGS = [
+        Binding("tab", "app.focus_next", priority=True),  # or fast typing would reach the table
         Binding("space", "pause"),
         Binding("p", "pack"),
         Binding("t", "selftest"),
@@ -313,7 +324,7 @@ class LibraryScreen(Dialog[str]):
         heading = f"Self-test of {_title(row)}"
         report = process.update.report if process else ""
         if report:
-            copy = await ask(self.app, ConfirmDialog(heading, report, "Copy", "Run again"))
+            copy = await ask(self.app, _ReportDialog(heading, report, "Copy", "Run again"))
             if copy:
                 self.app.copy_to_clipboard(printable(report))
                 self._notices.add("Copied, if this terminal lets programs set the clipboard.")

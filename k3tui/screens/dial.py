@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 
 from textual import work
@@ -148,7 +149,9 @@ class DialScreen(Dialog[None]):
 
     def _draw(self, error: str = "") -> None:
         monitor = self._controller.monitor
-        readings = monitor.read() if monitor else None
+        readings = None
+        with suppress(K3Error):  # the model is being closed
+            readings = monitor.read() if monitor else None
         busy = readings and readings.busy_share
         self.query_one("#frame").border_title = _BUSY_HEADING if busy else self.heading
         self._draw_chart()
@@ -220,9 +223,7 @@ class DialScreen(Dialog[None]):
         if readings and readings.preset == selected.preset:
             filled = readings.memory.pinned + (readings.memory.experts or 0)
             if filled < _FULL_SHARE * held(selected):
-                share = filled / held(selected)
-                lines.insert(
-                    0, f"That is {share:.0%} filled, and tokens are slower until it is full."
-                )
+                share = f"{filled / held(selected):.0%}"
+                lines.insert(0, f"That is {share} filled, and tokens are slower until it is full.")
         summary = f"Holds {layers}{experts}, and reads {reads} a token.\n"
         return Content(summary) + plain("\n".join(lines), MUTED)

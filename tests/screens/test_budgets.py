@@ -40,6 +40,11 @@ def test_a_size_has_one_estimate_by_whatever_name(choices):
     assert choices.estimate(Budget(6 * GB)).prediction == choices.estimate("laptop").prediction
 
 
+def test_auto_keeps_its_estimate_when_free_memory_changes(choices, monkeypatch):
+    monkeypatch.setattr("k3tui.engine.memory.MemoryAccount.cap", lambda *_: GB)
+    assert choices.estimate("auto") in [row.estimate for row in choices.rows]
+
+
 def test_the_stops_go_from_the_least_that_works_to_beyond_the_machine(choices):
     least, whole = choices.stops[0], choices.stops[-1]
     assert not least.refusal and not least.plan.pinned_layers

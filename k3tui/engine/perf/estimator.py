@@ -38,14 +38,21 @@ class Estimator:
         self._growth = account.in_place_of_states(1, context) if context else present
         self._needs = account.needs(self._size, self._growth)
         self._predict = cache(partial(cost_model.frozen().predict_token, context=context))
+        self._estimates: dict[Budget, PresetEstimate] = {}
         planner = engine.planner
         self.min_budget = account.min_budget(self._size, max(self._growth, present))
         # The budget that holds every weight, beyond which nothing is gained.
         self.max_budget = self.min_budget - planner.floor + planner.plan(1 << 60).size
 
     def estimate(self, budget: Budget | str) -> PresetEstimate:
-        account = self._account
+        """A budget's estimate, which is the same each time, though auto follows free memory."""
         resolved = self._engine.resolve(budget)
+        if resolved not in self._estimates:
+            self._estimates[resolved] = self._estimate(resolved)
+        return self._estimates[resolved]
+
+    def _estimate(self, resolved: Budget) -> PresetEstimate:
+        account = self._account
         plan, peak = account.plan_beside(resolved, self._needs)
         refusal = ""
         try:

@@ -15,11 +15,18 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile
 import pytest  # noqa: E402
 from helpers import ALWAYS_SAVING, DEMO, K3, K3TUI, WINDOWS, Outcome, copy_model, spawn  # noqa: E402
 from pacing import GatedDisk, Lockstep  # noqa: E402
+from platforms import POSIX_MODULES, skip_what_cannot_run  # noqa: E402
 from vision_models import demo_with_vision, oracle_with_vision  # noqa: E402
 
 from k3tui import Model  # noqa: E402
 from k3tui.cli import main  # noqa: E402
 from k3tui.locks import FileLock  # noqa: E402
+
+collect_ignore_glob = [f"*{os.sep}{name}" for name in POSIX_MODULES if WINDOWS]
+
+
+def pytest_collection_modifyitems(items):
+    skip_what_cannot_run(items)
 
 
 @pytest.fixture(autouse=True)

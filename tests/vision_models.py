@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import shutil
 
 import numpy as np
 import PIL.Image
@@ -27,12 +28,12 @@ def _with_encoder(text, folder, config):
     (folder / "config.json").write_text(json.dumps(config))
     for path in [*text.iterdir(), *ENCODER_SHARDS, VISION / "preprocessor_config.json"]:
         if not (folder / path.name).exists():
-            (folder / path.name).symlink_to(path)
+            shutil.copyfile(path, folder / path.name)
     return folder
 
 
 def oracle_with_vision(folder):
-    """The K3 oracle with its vision encoder. Its text shards are links to those of `k3`."""
+    """The K3 oracle with its vision encoder."""
     return _with_encoder(K3, folder, json.loads((VISION / "config.json").read_text()))
 
 

@@ -6,9 +6,11 @@ import subprocess
 import threading
 import time
 import uuid
+from ctypes import byref, wintypes
 from pathlib import Path
 
 from k3tui.system import HANGUP, win32
+from k3tui.system.windows import _on_console_event
 
 # A prelude, for `spawn`.
 PRELUDE = (
@@ -93,3 +95,32 @@ class GatedSteps:
             result = self._lib.k3_sweep(handle, *arguments)
             if result.status != self._lib.K3_PAUSED or self._paused:
                 return result
+
+
+CLOSE = "close the console"
+
+
+def obey_user():
+    """Types each text that appears in the file `keys` into this process's own console."""
+
+    def type_keys(text):
+        from textual.drivers.win32 import INPUT_RECORD, KERNEL32, STD_INPUT_HANDLE, GetStdHandle
+
+        for character in text:
+            record = INPUT_RECORD(EventType=1)
+            key = record.Event.KeyEvent
+            key.bKeyDown, key.wRepeatCount, key.uChar.UnicodeChar = True, 1, character
+            console = wintypes.HANDLE(GetStdHandle(STD_INPUT_HANDLE))
+            KERNEL32.WriteConsoleInputW(console, byref(record), 1, byref(wintypes.DWORD()))
+
+    def follow(keys):
+        while True:
+            time.sleep(0.05)
+            if keys.exists():
+                text = keys.read_bytes().decode()
+                keys.unlink()
+                if text == CLOSE:  # as Windows does, from a thread of its own
+                    _on_console_event(win32.CTRL_CLOSE_EVENT)
+                type_keys(text)
+
+    threading.Thread(target=follow, args=[Path("keys")], daemon=True).start()

@@ -1,3 +1,4 @@
+import errno
 import hashlib
 import json
 import re
@@ -19,7 +20,9 @@ from k3tui.catalog.find import find_folder, known_models
 from k3tui.catalog.releases import DRAFT_RELEASES, RELEASES
 from k3tui.catalog.shard_writer import write_shard
 from k3tui.catalog.sums import RECORD
+from k3tui.checkpoint.checkpoint import Checkpoint
 from k3tui.checkpoint.file_sums import Stamp, known_sum
+from k3tui.checkpoint.links import locate
 from k3tui.checkpoint.shards import INDEX
 from k3tui.storage import pack
 
@@ -305,7 +308,15 @@ def drives(monkeypatch):
     monkeypatch.setattr(pack, "free_space", lambda folder: size * (1 + (folder.name == "b")))
 
 
-def test_a_model_is_spread_over_drives_and_resumes_by_its_first_folder(hub, cli, drives, demo):
+@pytest.mark.parametrize("links", ["as the system allows", "refused"])
+def test_a_model_is_spread_over_drives_and_resumes_by_its_first_folder(
+    links, hub, cli, drives, demo, monkeypatch
+):
+    def refuse(*_):
+        raise PermissionError(errno.EPERM, "A required privilege is not held by the client")
+
+    if links == "refused":
+        monkeypatch.setattr(Path, "symlink_to", refuse)
     assert "name more folders" in cli("download", hub.name, "a", "b").err
     assert json.loads(Path("a", RECORD).read_text()).keys().isdisjoint({"folders"})
     assert json.loads(Path("a", RECORD).read_text())["version"] == 2
@@ -313,17 +324,18 @@ def test_a_model_is_spread_over_drives_and_resumes_by_its_first_folder(hub, cli,
     assert cli("download", hub.name, "a", "b", "c").status == 1
     assert "A model opens from" in cli("download", hub.name, "b", "a", "c").err
     assert cli("download", hub.name, "a").status == 0 and starts(hub)[-1] > 0
-    homes = "".join(path.resolve().parent.name for path in sorted(Path("a").glob("model-*")))
+    homes = "".join(path.resolve().parent.name for path in Checkpoint(Path("a")).paths)
     assert set(homes[:5]) == set(homes[-6:]) == set("abc") and not list(Path().glob("[abc]/.*"))
-    assert "/b/k3tui-pack holds" in cli("pack", "a").out
+    assert f"{Path('b/k3tui-pack').absolute()} holds" in cli("pack", "a").out
     assert "19 sums" in (verified := cli("verify", "a", "--deep")).out and verified.status == 0
     with Model("a") as model:
         assert model.fingerprint == demo.fingerprint and model.packed
 
     shard = min(Path("c").glob("model-*"))
     shard.write_bytes(shard.read_bytes()[:-1] + b"\1")
-    assert f"a/{shard.name} does not match" in cli("verify", "a", "--deep").out
-    Path("a", shard.name).unlink()
+    named = locate(Path("a"), shard.name)
+    assert f"{named} does not match" in cli("verify", "a", "--deep").out
+    named.unlink()
     assert (
         cli("download", hub.name, "a").status == 0 and shard.read_bytes() == hub.files[shard.name]
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import DEMO, LINEAR, LLAMA, copy_model, wait_until
+from helpers import DEMO, LINEAR, LLAMA, WINDOWS, copy_model, wait_until
 from safetensors.numpy import load_file
 
 from k3tui import Model, Scheduler, Sweep
@@ -32,8 +32,9 @@ def lines_of(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-def mode(path):
-    return Path(path).stat().st_mode & 0o777
+def check_mode(mode, *paths):
+    if not WINDOWS:  # which has none
+        assert {Path(path).stat().st_mode & 0o777 for path in paths} == {mode}
 
 
 def routing():
@@ -80,6 +81,8 @@ def kills(cli, monkeypatch, tmp_path):
                 real(*arguments)
                 if threading.current_thread() is not threading.main_thread():
                     return  # hashing goes on beside the work, so its copy would be of no one moment
+                if "running" in Path(str(arguments[0])).parts:
+                    return  # the record for `status` is no part of the work
                 copies.append(tmp_path / f"killed-{len(copies)}")
                 shutil.copytree(".", copies[-1])
 
@@ -162,10 +165,12 @@ def test_a_stopped_run_keeps_an_earlier_dump_until_it_has_finished(cli, stopped)
     earlier = Path("all.npy").read_bytes()
     ended = stopped(2, *run, "all.npy", "--ids", 2, "--gen", 4, "--ignore-eos", "--save-state", "s")
     assert Path("all.npy").read_bytes() == earlier and "all.partial.npy" in ended.err
-    assert len(np.load("all.partial.npy")) == 2 and mode("all.partial.npy") == 0o600
+    assert len(np.load("all.partial.npy")) == 2
+    check_mode(0o600, "all.partial.npy")
     assert cli(*run, "all.npy", "--load-state", "s").status == 0
     assert Path("all.npy").read_bytes() == Path("whole.npy").read_bytes()
-    assert mode("all.npy") == 0o600 and not Path("all.partial.npy").exists()
+    check_mode(0o600, "all.npy")
+    assert not Path("all.partial.npy").exists()
 
 
 def test_the_same_command_resumes_every_sample(cli, stopped):
@@ -290,7 +295,8 @@ def test_an_unfinished_result_goes_beside_a_finished_one(cli, stopped, perplexit
         before = Path("out.json").read_bytes(), routing()
         assert "is in out.partial.json" in stopped(1, *command, *outputs).err
         assert (Path("out.json").read_bytes(), routing()) == before
-        assert lines_of("out.partial.json")[0]["interrupted"] and mode("out.partial.json") == 0o600
+        assert lines_of("out.partial.json")[0]["interrupted"]
+        check_mode(0o600, "out.partial.json")
         assert cli(*command, *outputs).status == 0 and not list(Path().glob("*partial*"))
         assert Path("out.json").read_bytes() != before[0]
 
@@ -308,11 +314,11 @@ def test_saved_logits_follow_a_link_and_keep_its_mode(cli, stopped, perplexity):
     Path("drive/logits").touch(0o600)
     Path("link").symlink_to("drive/logits")
     stopped(1, *perplexity, DEMO, "blue", "--save-logits", "link")
-    assert {mode(path) for path in Path("drive").iterdir()} == {0o600}
-    assert mode("link.states") == 0o700
+    check_mode(0o600, *Path("drive").iterdir())
+    check_mode(0o700, "link.states")
     assert cli(*perplexity, DEMO, "blue", "--save-logits", "link").status == 0
     assert Path("link").is_symlink() and Path("drive/logits").stat().st_size > 0
-    assert {mode(path) for path in Path("drive").iterdir()} == {0o600}
+    check_mode(0o600, *Path("drive").iterdir())
     assert "needs a file" in cli(*perplexity, DEMO, "blue", "--save-logits", os.devnull).err
 
 
@@ -359,7 +365,8 @@ def test_results_merge_however_an_editor_saved_them(cli):
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         Path("1").write_text(f"\n{first.rstrip()}", encoding, newline="\r\n")
         assert cli("merge", 1, 2, "--out", "all") == (0, "", "")
-        assert Path("all").read_text() == first + second and mode("all") == 0o600
+        assert Path("all").read_text() == first + second
+        check_mode(0o600, "all")
     Path("1").write_text(first[:-9])
     assert "Line 2 of 1 was cut short" in cli("merge", 1, 2, "--out", "all").err
     assert len(lines_of("all")) == 3
@@ -479,7 +486,7 @@ def test_a_batch_with_no_file_of_results_goes_on(cli, stopped, home):
     batch = ("run", LINEAR, "--batch", "jobs", "--ignore-eos", "--spec", 0, "--no-cache")
     stopped(3, *batch)
     (folder,) = home.glob("data/batches/*")
-    assert mode(folder) == 0o700
+    check_mode(0o700, folder)
     assert "1 job and 5 tokens" in cli(*batch).err and not folder.exists()
 
 
@@ -489,8 +496,8 @@ def test_what_is_beside_private_results_is_private(stopped):
     Path("routing").touch(0o600)
     flags = ("--ignore-eos", "--spec", 0, "--out", "out.jsonl", *ROUTED)
     stopped(2, "run", LINEAR, "--batch", "jobs", *flags)
-    assert mode("out.partial.jsonl") == mode("expert_trace.bin") == 0o600
-    assert mode("out.jsonl.states") == mode("routing.states") == 0o700
+    check_mode(0o600, "out.partial.jsonl", "expert_trace.bin")
+    check_mode(0o700, "out.jsonl.states", "routing.states")
 
 
 def test_deleting_a_batchs_sessions_leaves_none_of_its_states(cli, home, monkeypatch):

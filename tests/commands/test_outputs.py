@@ -21,7 +21,7 @@ def test_a_redirected_stream_is_added_to(name, tmp_path):
         assert spawn("run", K3, "--ids", 1, "--gen", 2, "--out", name, stdout=stream).wait() == 0
     kept, text, result = log.read_text().splitlines()
     assert kept == "keep" and text.split() == list(map(str, json.loads(result)["generated_ids"]))
-    assert [path.name for path in tmp_path.iterdir()] == ["log"]
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["log"]
 
 
 def test_a_batch_writes_to_a_dash(cli, tmp_path):

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import select
 import signal
 import subprocess
 import sys
@@ -247,14 +246,16 @@ def test_an_interrupted_run_keeps_its_work_and_can_be_finished(how, result, disk
         signal.signal(signal.SIGHUP, lambda *_: None)
     timed = ("--max-time", "2s") if how == "--max-time" else ()
     flags = (*timed, "--out", "out", "--save-state", "state")
-    process = spawn(*LONG_RUN, *flags, env=disk.env, prelude=REPORT_STOPS)
-    disk.allow_until(lambda: select.select([process.stdout], [], [], 0)[0])
+    with (tmp_path / "printed").open("wb") as stdout:
+        process = spawn(*LONG_RUN, *flags, env=disk.env, prelude=REPORT_STOPS, stdout=stdout)
+    disk.allow_until((tmp_path / "printed").read_bytes)
     if timed:
         wait_until(lambda: disk.stopped or (tmp_path / "out").exists())
     else:
         process.send_signal(how)
     disk.open()
-    printed = process.stdout.read()
+    process.communicate()
+    printed = (tmp_path / "printed").read_text()
     kept, whole = json.loads((tmp_path / "out").read_text()), result(*LONG_RUN[1:])
     assert process.wait() == 5 and kept["interrupted"]
     assert printed.split() == list(map(str, kept["generated_ids"]))

@@ -1,0 +1,49 @@
+"""The tests that cannot run on Windows or under Wine, each by its name and with the reason."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+from helpers import WINDOWS
+
+# They import modules that only POSIX has.
+POSIX_MODULES = ["test_terminal.py", "test_syncing.py", "test_drives.py", "test_projections.py"]
+
+_NOT_ON_WINDOWS = {
+    "Windows has no file modes": [
+        "test_a_private_file_stays_private",
+        "test_what_is_beside_private_results_is_private",
+        "test_saved_logits_follow_a_link_and_keep_its_mode",
+    ],
+    "Windows has no such device": ["test_a_redirected_stream_is_added_to[/dev/stdout]"],
+    "Windows' paths are always Unicode": ["test_a_record_keeps_a_path_that_is_not_utf_8"],
+}
+_NEED_SYMBOLIC_LINKS = [
+    "test_the_model_s_files_are_no_outputs",
+    "test_a_model_in_the_hugging_face_cache_needs_no_network",
+    "test_a_part_of_a_model_in_the_cache_is_not_taken_for_all",
+    "test_verify_uses_the_sums_that_hf_leaves[cache]",
+    "test_another_revision_in_the_hugging_face_cache_is_not_fetched_again",
+]
+
+
+def has_symbolic_links():
+    with tempfile.TemporaryDirectory() as folder:
+        link = Path(folder, "link")
+        try:
+            link.symlink_to(folder)
+        except OSError:
+            return False
+        return link.is_symlink()
+
+
+def skip_what_cannot_run(items):
+    if not WINDOWS:
+        return
+    reasons = {name: reason for reason, names in _NOT_ON_WINDOWS.items() for name in names}
+    if not has_symbolic_links():
+        reasons |= dict.fromkeys(_NEED_SYMBOLIC_LINKS, "symbolic links cannot be made here")
+    for item in items:
+        name = item.name if item.name in reasons else item.originalname
+        if name in reasons:
+            item.add_marker(pytest.mark.skip(f"{name}: {reasons[name]}"))

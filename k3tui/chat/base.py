@@ -11,7 +11,7 @@ from k3tui.chat.grammar import FunctionSchemas, Grammar
 from k3tui.chat.messages import Chat, Message, nearest_effort
 from k3tui.chat.parser import ReplyParser
 from k3tui.chat.tool_use import ToolUse
-from k3tui.chat.tools import CallLog
+from k3tui.chat.tools import CallLog, ToolCall
 from k3tui.errors import UsageError
 from k3tui.images.image import Image
 from k3tui.tokenizer import Tokenizer
@@ -188,3 +188,19 @@ def refuse_added_tools(messages: Sequence[Message]) -> None:
 def leading_system(messages: Sequence[Message]) -> list[Message]:
     """The system messages that come before any other."""
     return list(takewhile(lambda message: message.speaker == "system", messages))
+
+
+def answered_function(result: Message, unanswered: list[ToolCall]) -> str:
+    """The name of the function that gave a result. Its call is taken out of `unanswered`."""
+    by_id = [call for call in unanswered if call.id and call.id == result.tool_call_id]
+    by_name = [call for call in unanswered if result.name in (call.name, "")]
+    calls = by_id or by_name
+    if calls:
+        unanswered.remove(calls[0])
+        return calls[0].name
+    if not result.name:
+        raise UsageError(
+            "A `tool` message answers no call. Put it after the assistant's message with that "
+            "call, and give it the call's id as tool_call_id."
+        )
+    return result.name

@@ -51,6 +51,7 @@ class Slot:
     state: State | None = None
     swap: SwapFile | None = None
     snapshots: list[State] = field(default_factory=list)  # that its next sweep fills for the cache
+    branch_points: list[int] = field(default_factory=list)  # where it diverges from a saved prompt
     prefilled: bool = False
     scored: int = 0  # the positions whose logits have been scored and passed to hooks
     cached_tokens: int = 0  # the positions that were already computed when it started

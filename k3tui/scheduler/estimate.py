@@ -47,8 +47,11 @@ class Estimate:
     `guessed` is True if the length of some reply is only a guess.
     """
 
-    def __init__(self, model: Model, lookups: dict[Slot, _Lookup], slowdown: float) -> None:
+    def __init__(
+        self, model: Model, lookups: dict[Slot, _Lookup], slowdown: float, states: StateManager
+    ) -> None:
         self._model = model
+        self._states = states
         self._lookups = lookups
         self._slowdown = slowdown
         works = list(self._works(lookups))
@@ -83,9 +86,11 @@ class Estimate:
             if not self._lookups[slot].shares:
                 yield self._work(slot, 0)
         computed: set[CommonPrefix] = set()
-        for slot, chain in find_prefixes([slot for slot in slots if self._lookups[slot].shares]):
-            yield self._work(slot, max((p.length for p in chain if p in computed), default=0))
-            computed.update(chain)
+        sharing = [slot for slot in slots if self._lookups[slot].shares]
+        for group, block in self._states.sharing_groups(sharing):
+            for slot, chain in find_prefixes(group, block):
+                yield self._work(slot, max((p.length for p in chain if p in computed), default=0))
+                computed.update(chain)
 
     def _work(self, slot: Slot, shared: int) -> _Work:
         lookup = self._lookups[slot]
@@ -138,7 +143,7 @@ class Estimator:
     def estimate(self, slots: Iterable[Slot], search_cache: bool) -> Estimate:
         self._learn_slowdown()
         lookups = {slot: self._look_up(slot, search_cache) for slot in slots}
-        return Estimate(self._model, lookups, self._slowdown)
+        return Estimate(self._model, lookups, self._slowdown, self._states)
 
     def record_reply(self, tokens: int, finish_reason: object) -> None:
         """A reply that was cut off says only that replies can be long."""

@@ -31,12 +31,9 @@ class SlotQueue:
             slot for slot in slots if not slot.prefix and self._states.can_share_prefix(slot)
         )
         others = [slot for slot in slots if slot not in sharing]
-        # A session's job brings its own cache, and shares nothing with a server's clients.
-        of_sessions = share_prefixes([slot for slot in sharing if slot.cache], block=1)
-        rest = share_prefixes(
-            [slot for slot in sharing if not slot.cache], self._states.prefix_block
-        )
-        self.waiting.update(dict.fromkeys(others + of_sessions + rest))
+        self.waiting.update(dict.fromkeys(others))
+        for group, block in self._states.sharing_groups(sharing):
+            self.waiting.update(dict.fromkeys(share_prefixes(group, block)))
         self._prefixes.update(
             prefix for slot in slots for prefix in slot.prefixes() if prefix.state
         )

@@ -9,7 +9,7 @@ So that they cannot learn each other's text a token at a time, they share prefix
 import hashlib
 import os
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, NamedTuple, Self
@@ -36,6 +36,9 @@ _MAX_ANONYMOUS = 256  # entries that belong to no session, so that a search stay
 _MIN_FREE_SPACE = 100 * MB  # left on the disk, for the text of sessions
 _MIN_POSITIONS = 32  # an entry must save this many,
 _MIN_SECONDS = 1  # or this much time
+_BRANCH = "-branch"  # ends the name of an entry that was saved where two prompts diverged
+_MIN_GUARDED = 256  # positions that a branch point must save, to have a second State before it
+_MAX_REFRESHED = 4  # entries of one prompt's opening
 _ENCODER_STEP = 1e-7  # in positions: it only decides between States that have come equally far
 _ANY_ID = -1  # after some ids, so that a State of just those matches without having logits
 
@@ -136,14 +139,14 @@ class StateCache:
         kept -= kept % self.block
         return PrefixMatch(kept, kept, path)
 
-    def _entries(self, ids: list[int]) -> Iterator[tuple[Path, StateHeader]]:
-        """The files of these weights that may match, going by their names.
+    def _entries(self, ids: list[int] | None) -> Iterator[tuple[Path, StateHeader]]:
+        """The files of these weights that may match, going by their names. With None, all of them.
 
         Version 1 names have no fingerprint, and only those from version 3 on have a hash after it.
         """
         if not self._cap:
             return
-        packed = array("q", ids)
+        packed = array("q", ids or ())
         paths = [path for path in self._root.glob("*/*.state") if self._searches(path.parent)]
         self._headers = {path: known for path in paths if (known := self._headers.get(path))}
         for path in paths:
@@ -157,7 +160,8 @@ class StateCache:
                 if len(model) < 2 and not own_session:
                     continue
                 count = int(covered)
-                if self.model.rewinds or (count <= len(ids) and digest == _digest(packed[:count])):
+                any_ids = ids is None or self.model.rewinds
+                if any_ids or (count <= len(packed) and digest == _digest(packed[:count])):
                     header = self._header(path)
                     if header and (header.verified or own_session):
                         yield path, header
@@ -217,6 +221,23 @@ class StateCache:
         saved = max(previous, self.match_prefix([*ids, _ANY_ID]).progress)
         return self._cap > 0 and self._pays(len(ids) - saved, len(ids))
 
+    def branch_points(self, ids: list[int], start: int) -> list[int]:
+        """Where to save States after `start`, because `ids` diverge there from a saved prompt.
+
+        A third prompt is likely to diverge at the same place. It may do so a little earlier, as
+        when the month has changed too, so a point that saves much has another before it.
+
+        The exact place would tell a client how many tokens of its guess were right, so nothing
+        here depends on more than the block that it lies in.
+        """
+        others = (header.ids for _, header in self._entries(None))
+        point = max((common_length(other, ids) for other in others), default=0)
+        point -= point % self.block
+        may_lose = point - start + self.block - 1  # positions, without a State at this point
+        if may_lose < _MIN_POSITIONS or point >= len(ids) or not self._pays(point, point):
+            return []
+        return [point - _MIN_POSITIONS, point] if point - start >= _MIN_GUARDED else [point]
+
     def _pays(self, gained: float, context: int) -> bool:
         """Whether so many positions take longer to compute than a State of this length to load."""
         count = int(gained)
@@ -226,17 +247,17 @@ class StateCache:
         noticeable = count >= _MIN_POSITIONS or seconds >= _MIN_SECONDS
         return noticeable and seconds > self.model.predict_loading(context)
 
-    def save(self, state: State, *, interim: bool = False) -> None:
-        """Saves a State if that is worth it. An `interim` entry is replaced by the next.
+    def save(self, state: State, *, interim: bool = False, branch: bool = False) -> None:
+        """Saves a State if that is worth it, as it is at a `branch` point.
 
-        A failure costs only time, so it is a notice.
+        An `interim` entry is replaced by the next. A failure costs only time, so it is a notice.
         """
         header = state.header()
         ids = [*state.ids[: state.begun], _ANY_ID, *header.encoder_steps]
         anonymous = not _is_session(self.folder)
         if anonymous and not state.verified:
             return
-        must_pay = anonymous and not header.encoder_steps
+        must_pay = anonymous and not header.encoder_steps and not branch
         if not self._cap or (must_pay and not self._pays(header.progress, header.begun)):
             return
         others = [(p, h) for p, h in self._entries(ids) if anonymous or p.parent == self.folder]
@@ -251,7 +272,7 @@ class StateCache:
         if earlier:
             earlier.lock.release()
         try:
-            self._write(state, header, interim)
+            self._write(state, header, interim, branch)
         except OutputError as error:
             self._notify_once(f"The text is safe, but its state was not saved. {error}")
             return
@@ -263,19 +284,38 @@ class StateCache:
             if superseded and path.parent == self.folder and _is_prefix(other, ids):
                 _evict(path)
 
-    def _write(self, state: State, header: StateHeader, interim: bool) -> None:
+    def _write(self, state: State, header: StateHeader, interim: bool, branch: bool) -> None:
         step = str(header.step)
         for image_id, steps in header.encoder_steps.items():
             step += f".{image_id % 10**8}.{steps}"
         name = f"{header.begun}-{step[-100:]}-{_digest(header.ids)}-{state.fingerprint[:16]}"
         # The hash keeps fine-tunes that share a fingerprint from replacing each other's entries.
-        path = self.folder / f"{name}-{short_hash(state.identity)[:8]}.state"
+        name += f"-{short_hash(state.identity)[:8]}"
+        path = self.folder / f"{name}{_BRANCH if branch else ''}.state"
         self.make_room(state)
         with writing(path):
             self.model.save_state(state, path)
             self._lock(state, path, interim)
 
     # ---- Evicting ----
+
+    def refresh_opening(self, ids: list[int], cache_points: Collection[int]) -> None:
+        """Counts a prompt's entries at its cache points and at branch points as just used.
+
+        Each turn of a chat saves States and loads only the last. Without this, a few turns would
+        evict those of its tools and system prompt, from which the next chat is to start.
+        """
+        if _is_session(self.folder):
+            return
+        opening = sorted(
+            (header.begun, path)
+            for path, header in self._entries(ids)
+            if _is_prefix(header, ids)
+            and (header.begun in cache_points or path.stem.endswith(_BRANCH))
+        )
+        for _, path in opening[:_MAX_REFRESHED]:
+            with suppress(OSError):
+                os.utime(path)
 
     def make_room(self, state: State) -> bool:
         """Evicts until a State fits, or raises OutputError. False if the cache is turned off."""

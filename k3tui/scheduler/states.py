@@ -1,6 +1,6 @@
 """Where each slot's State comes from, and when it is saved: in the cache, a checkpoint or swap."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from weakref import WeakSet
 
@@ -47,10 +47,14 @@ class StateManager:
         begun = slot.state or slot.swap or slot.output.generated or self.has_checkpoint(slot)
         return not (begun or slot.has_hooks)
 
-    @property
-    def prefix_block(self) -> int:
-        """Prompts that differ share a multiple of so many ids."""
-        return self._cache.block if self._cache else 1
+    def sharing_groups(self, slots: Collection[Slot]) -> list[tuple[list[Slot], int]]:
+        """The groups within which slots may share prefixes, each with its block of ids.
+
+        A session's job brings its own cache, and shares nothing with a server's clients.
+        """
+        of_sessions = [slot for slot in slots if slot.cache]
+        others = [slot for slot in slots if not slot.cache]
+        return [(of_sessions, 1), (others, self._cache.block if self._cache else 1)]
 
     def reusable(self, slot: Slot, *, search_cache: bool = True) -> float:
         """The positions that a slot would start with, apart from a prefix. It loads no State."""
@@ -80,6 +84,7 @@ class StateManager:
             slot.attach(slot.state)
         if slot not in self._started:
             self._started.add(slot)
+            self._compare_with_cache(slot)
             slot.cached_tokens = min(slot.need_state().computed, len(slot.prompt))
             if prefix and from_prefix and prefix not in self._charged:
                 self._charged.add(prefix)
@@ -87,6 +92,13 @@ class StateManager:
         if prefix:
             prefix.refcount -= 1
             slot.prefix = None
+
+    def _compare_with_cache(self, slot: Slot) -> None:
+        """Finds a new slot's branch points, and keeps its opening's entries from eviction."""
+        state, cache, prompt = slot.need_state(), self._cache_of(slot), slot.prompt
+        if cache and slot.cache_reply and not state.rewinds:
+            cache.refresh_opening(prompt.ids, prompt.cache_points)
+            slot.branch_points = cache.branch_points(prompt.ids, state.begun)
 
     def _restore(self, slot: Slot) -> None:
         try:
@@ -141,9 +153,11 @@ class StateManager:
         if not cache or state.rewinds:
             return []
         points: list[int] = []
-        for point in slot.prompt.cache_points:
+        for point in sorted({*slot.prompt.cache_points, *slot.branch_points}):
             previous = points[-1] if points else 0
-            if state.begun < point < end and cache.worth_saving(slot.ids[:point], previous):
+            if state.begun < point < end and (
+                point in slot.branch_points or cache.worth_saving(slot.ids[:point], previous)
+            ):
                 points.append(point)
         return points
 
@@ -162,10 +176,10 @@ class StateManager:
             return
         continues_reply = prompt.reply_start <= slot.cached_tokens == len(prompt) - 1
         at_end = not state.pending and slot.cache_reply and not continues_reply
-        if at_end or state.computed in prompt.cache_points:
+        if at_end or state.computed in (*prompt.cache_points, *slot.branch_points):
             passed = [*passed, state]
         for each in passed:
-            cache.save(each)
+            cache.save(each, branch=each.computed in slot.branch_points)
 
     def cache_finished(self, slot: Slot) -> None:
         cache = self._cache_of(slot)

@@ -141,7 +141,7 @@ def test_tools_that_the_template_cannot_take_are_described_before_the_system_pro
         f'So.\n<tool_call>[{{"name": "weather", "arguments": {ARGUMENTS}}}, '
         '{"name": "now", "arguments": {}}]</tool_call>'
     ) in rest
-    assert "user\n<tool_response>\n18\n</tool_response>\n<tool_response>\n<|done|>\n" in rest
+    assert "user\nResult of weather:\n18\n\nResult of now:\n<|done|>" in rest
     assert ids.count(form.tokenizer.control("<|done|>")) == text.count("<|done|>") - 1
 
 

@@ -6,6 +6,7 @@ from k3tui.chat.base import (
     ChatFormat,
     EncodedChat,
     Segments,
+    answered_function,
     check_history,
     refuse_added_tools,
     split_assistant_prefix,
@@ -177,7 +178,7 @@ class HarmonyFormat(ChatFormat):
                 unanswered = list(message.tool_calls)
                 yield from self._reply(message, with_reasoning=place > last_answer)
             elif message.role == "tool":
-                sender = FUNCTIONS + _answered_function(message, unanswered)
+                sender = FUNCTIONS + answered_function(message, unanswered)
                 header = self._start(f"{sender} to=assistant") + self._markup(CHANNEL, "commentary")
                 yield header + self._body(message.text)
             elif message.role == "user":
@@ -232,19 +233,3 @@ class HarmonyFormat(ChatFormat):
 
 def _is_answer(message: Message) -> bool:
     return message.role == "assistant" and not message.tool_calls
-
-
-def _answered_function(result: Message, unanswered: list[ToolCall]) -> str:
-    """The name of the function that gave a result. Its call is taken out of `unanswered`."""
-    by_id = [call for call in unanswered if call.id and call.id == result.tool_call_id]
-    by_name = [call for call in unanswered if result.name in (call.name, "")]
-    calls = by_id or by_name
-    if calls:
-        unanswered.remove(calls[0])
-        return calls[0].name
-    if not result.name:
-        raise UsageError(
-            "A `tool` message answers no call. Put it after the assistant's message with that "
-            "call, and give it the call's id as tool_call_id."
-        )
-    return result.name

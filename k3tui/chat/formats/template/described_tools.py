@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
+from k3tui.chat.base import answered_function
 from k3tui.chat.formats.tagged_calls import CALL, CALL_END
 from k3tui.chat.formats.template.calls import call_list
 from k3tui.chat.formats.template.turns import merged
 from k3tui.chat.messages import Message
 from k3tui.chat.tool_use import Json
-from k3tui.chat.tools import json_text
+from k3tui.chat.tools import ToolCall, json_text
 
 # The two tags and the list in each are what SmolLM2-1.7B was tuned on.
 _DESCRIPTION = """You can call these tools:
@@ -26,12 +27,15 @@ Their results come back in <tool_response> tags. If you need no tool, answer in 
 def describe_tools(messages: Sequence[Message], tools: Sequence[Json]) -> list[Message]:
     """The same chat with only the system, the user and the assistant in it, and only text."""
     plain = []
+    unanswered: list[ToolCall] = []
     for are_results, run in groupby(messages, lambda message: message.role == "tool"):
         if are_results:
-            results = [f"<tool_response>\n{result.text}\n</tool_response>" for result in run]
-            plain.append(Message("user", "\n".join(results)))
+            plain.append(merged([_result_as_text(result, unanswered) for result in run]))
         else:
-            plain += map(_with_calls_as_text, run)
+            for message in run:
+                if message.role == "assistant":
+                    unanswered = list(message.tool_calls)
+                plain.append(_with_calls_as_text(message))
     if not tools:
         return plain
     # The tools come first, so that their State outlasts a change in the system prompt.
@@ -39,6 +43,11 @@ def describe_tools(messages: Sequence[Message], tools: Sequence[Json]) -> list[M
     if plain and plain[0].speaker == "system":
         system.append(plain.pop(0))
     return [merged(system), *plain]
+
+
+def _result_as_text(result: Message, unanswered: list[ToolCall]) -> Message:
+    """It has no tags, since SmolLM2 would echo them or repeat its call."""
+    return Message("user", f"Result of {answered_function(result, unanswered)}:\n{result.text}")
 
 
 def _with_calls_as_text(message: Message) -> Message:

@@ -16,12 +16,12 @@ from k3tui.chat.tool_use import Json
 from k3tui.chat.tools import ToolCall, json_text
 
 # The two tags and the list in each are what SmolLM2-1.7B was tuned on.
-_DESCRIPTION = """You can call these tools:
+_DESCRIPTION = """Answer in plain words when you can. You also have access to these tools:
 <tools>{tools}</tools>
 
-To call tools, reply with a JSON list of the calls, in exactly this format:
+Only if the question needs one of them, reply with a list of calls in this format:
 <tool_call>[{{"name": "tool_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
-Their results come back in <tool_response> tags. If you need no tool, answer in plain words."""
+Otherwise, or once you have the results, answer the user directly."""
 
 
 def describe_tools(messages: Sequence[Message], tools: Sequence[Json]) -> list[Message]:

@@ -1,13 +1,14 @@
-"""A small vocabulary for each chat format, and for each kind of template."""
+"""A small vocabulary for each chat format, and for each kind of template, and a model for it."""
 
 import json
 import shutil
 
 from harmony_models import harmony_vocabulary
-from helpers import DEMO, ling_vocabulary
+from helpers import DATA, DEMO, ling_vocabulary
 from parrot import CALL_LIST, PARROT, write_parrot
 
-from k3tui import Tokenizer
+from k3tui import Model, Tokenizer
+from k3tui.catalog.synthetic import synthesise
 
 _LINEAR_CONTROLS = (
     "_ _ im_end im_user im_assistant im_system im_middle tool_calls_section_begin "
@@ -65,3 +66,11 @@ VOCABULARIES = {
     "described with tokens": _template("plain.jinja"),
     "alternating": _template("alternating.jinja", markers=[]),
 }
+
+
+def small_model(vocabulary, folder, family="qwen3", **changes):
+    """A model with random weights, whose LM head is wider than its tokenizer's vocabulary."""
+    description = json.loads((DATA / "oracle" / family / "config.json").read_text())
+    config = description.get("text_config", description)
+    config |= {"vocab_size": len(Tokenizer(vocabulary)) + 37, "max_position_embeddings": 4096}
+    return Model(synthesise(folder, description | changes), tokenizer=vocabulary)

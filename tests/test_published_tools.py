@@ -1,4 +1,4 @@
-"""Granite's published weights call a tool by their own choice, and use its result."""
+"""Granite's published weights call a tool by their own choice, and SmolLM2's when they must."""
 
 import json
 from pathlib import Path
@@ -57,3 +57,21 @@ def test_through_the_server_with_openais_client(granite):
         assert "17" in answer and "foggy" in answer
         cached = answered.usage.prompt_tokens_details.cached_tokens
         assert cached > whole.usage.prompt_tokens / 2
+
+
+def test_a_model_whose_template_has_no_tools_makes_the_calls_that_it_must(smollm2):
+    with Served(smollm2) as served:
+
+        def reply(messages, tool_choice):
+            options = {"model": "smollm2", "temperature": 0, "max_tokens": 40, "tools": TOOLS}
+            options |= {"parallel_tool_calls": False, "reasoning_effort": "low"}
+            chat = served.client.chat.completions
+            return chat.create(messages=messages, tool_choice=tool_choice, **options).choices[0]
+
+        for tool_choice in ("required", {"type": "function", "function": {"name": "get_weather"}}):
+            called = reply(ASKED, tool_choice)
+            [call] = called.message.tool_calls
+            assert (called.finish_reason, call.function.name) == ("tool_calls", "get_weather")
+            assert json.loads(call.function.arguments) == {"city": "Boston"}
+        answered = reply([*ASKED, called.message, result_of(call.id)], "none")
+        assert answered.message.content and not answered.message.tool_calls

@@ -10,6 +10,10 @@ from k3tui.validation import wrong
 Schema = dict[str, Any]
 
 DEFINITIONS = ("$defs", "definitions")
+ANNOTATIONS = {  # keywords that any value fits
+    *("title", "description", "default", "examples", "deprecated", "$schema", "$comment"),
+    *("readOnly", "writeOnly", "contentEncoding", "contentMediaType", "contentSchema"),
+}
 
 # The keys under which a response format, a function or a whole request holds a schema.
 _WRAPPER_KEYS = (
@@ -53,6 +57,19 @@ def unwrapped(schema: Schema) -> Schema:
     if schema["schema"] is not None:
         raise wrong("schema", schema["schema"], "an object")
     return {}
+
+
+def referent(schema: Schema, root: Schema) -> Schema | None:
+    """What a schema's `$ref` points to, if that is a JSON pointer into the root."""
+    anchor, *path = unquote(str(schema.get("$ref"))).split("/")
+    found: Any = root if anchor == "#" else None
+    for key in path:
+        if isinstance(found, list):
+            found = {str(index): item for index, item in enumerate(found)}
+        if not isinstance(found, dict):
+            return None
+        found = found.get(key.replace("~1", "/").replace("~0", "~"))
+    return found if isinstance(found, dict) else None
 
 
 def closed(schema: Schema) -> Schema:
@@ -104,7 +121,7 @@ class _Closer:
                 ]
 
         # A definition is closed for use alone. Here it may have to allow more, so it is copied in.
-        target = self._target(schema)
+        target = referent(schema, self._root)
         if target is None or schema["$ref"] in inlined or len(inlined) >= _MAX_INLINED:
             return result
         others = beside_all_but([target])
@@ -145,7 +162,7 @@ class _Closer:
     def _parts(self, schema: Schema) -> list[Any]:
         """The schemas that a schema combines or refers to."""
         members = [member for key in _COMBINATORS for member in _list(schema, key)]
-        return [self._target(schema), *members]
+        return [referent(schema, self._root), *members]
 
     def _expand(self, schemas: Iterable[Any]) -> list[Schema]:
         """These schemas, their parts, and the parts of those."""
@@ -157,18 +174,6 @@ class _Closer:
                 pending += self._parts(schema)
         self._count(len(pending))
         return list(found.values())
-
-    def _target(self, schema: Schema) -> Schema | None:
-        """What a schema's `$ref` points to, if that is a JSON pointer into the root."""
-        anchor, *path = unquote(str(schema.get("$ref"))).split("/")
-        found: Any = self._root if anchor == "#" else None
-        for key in path:
-            if isinstance(found, list):
-                found = {str(index): item for index, item in enumerate(found)}
-            if not isinstance(found, dict):
-                return None
-            found = found.get(key.replace("~1", "/").replace("~0", "~"))
-        return found if isinstance(found, dict) else None
 
     def _count(self, steps: int) -> None:
         self._steps += steps

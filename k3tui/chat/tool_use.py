@@ -113,6 +113,11 @@ class ToolUse(NamedTuple):
             return None
         return unwrapped(self.response_format.get("json_schema", {"type": "object"}))
 
+    @property
+    def strict_schema(self) -> bool:
+        """Whether the response format asks that nothing in its schema be passed over."""
+        return bool((self.response_format or {}).get("json_schema", {}).get("strict"))
+
     def check(self) -> None:
         check_tools(self.tools)
         if self.choice not in ("auto", "none") and not self.tools:

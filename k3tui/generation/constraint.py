@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from k3tui.chat.base import ChatFormat
 from k3tui.chat.grammar import ANY_ARGUMENTS, FunctionSchemas, Grammar, either
+from k3tui.chat.schema_rewrites import enforceable
 from k3tui.chat.schemas import Schema, SchemaError, closed, unwrapped
 from k3tui.chat.tool_use import Json, is_strict
 from k3tui.errors import UsageError
@@ -205,7 +206,8 @@ class _Builder:
         choices = []
         schema = use.schema
         if schema is not None and not use.must_call:
-            answer = grammar.json(self._enforced(schema, "The response format's schema"))
+            subject = "The response format's schema"
+            answer = grammar.json(self._enforced(schema, subject, use.strict_schema))
             choices.append(form.answer_grammar(grammar, answer) if form else answer)
         if self._tools:
             parallel = use.parallel and not use.names_one_call
@@ -253,19 +255,21 @@ class _Builder:
             if only_strict and not is_strict(tool):
                 functions[name] = ANY_ARGUMENTS
             else:
-                functions[name] = self._arguments(tool["function"])
+                functions[name] = self._arguments(tool)
         return functions
 
-    def _arguments(self, function: Json) -> Schema:
+    def _arguments(self, tool: Json) -> Schema:
         """The schema of a function's arguments. They are an object, by default an empty one."""
+        function = tool["function"]
         subject = f"The schema of the tool {function['name'][:64]!r}"
         schema = {"type": "object"} | (unwrapped(function.get("parameters") or {}) or _NO_ARGUMENTS)
         if schema["type"] != "object":
             raise wrong(f"{subject} has a type that", schema["type"], "object")
-        return self._enforced(schema, subject)
+        return self._enforced(schema, subject, is_strict(tool))
 
-    def _enforced(self, schema: Schema, subject: str) -> Schema:
-        # As it was written: closing could make choices of a `oneOf` seem apart that are not.
+    def _enforced(self, schema: Schema, subject: str, strict: bool) -> Schema:
+        schema = enforceable(schema, strict)
+        # Before it is closed: that could make choices of a `oneOf` seem apart that are not.
         self._compiler.check(self._model, schema, subject)
         return closed(schema) if self._close else schema
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from k3tui.chat.grammar import Grammar
+from k3tui.chat.schema_rewrites import patterns_in
 from k3tui.chat.schemas import Schema, SchemaError
 from k3tui.errors import UsageError
 from k3tui.model import Model
@@ -38,7 +39,19 @@ _MAX_KEPT = 4  # grammars, since even a short one can take 10 MB
 _MAX_CHECKED = 4096
 _SPECIAL = b"\xff"  # begins a token that llguidance never takes for text
 
+_ON_PATTERN = re.compile("regex parse error|in regex /")
+_EXPLANATION = re.compile("^error: (.+)", re.MULTILINE)  # of a pattern that does not parse
+_CURES = {  # by words of the reason
+    "Unknown format": "Give it a pattern, or turn strict off.",
+    "uniqueItems": "Use a list in place of a set.",
+    "oneOf": "Use anyOf, or give each choice a required property with a constant of its own.",
+}
+
 _Result = TypeVar("_Result")
+
+
+class _PatternError(SchemaError):
+    """One of a schema's regular expressions is at fault."""
 
 
 class _TokenizerAdapter:
@@ -166,8 +179,7 @@ class Compiler:
 
     def check(self, model: Model, schema: Schema, subject: str) -> None:
         """Refuses a schema that llguidance cannot enforce exactly."""
-        grammar = Grammar(self.tokenizer)
-        lark = grammar.lark(grammar.json(schema))
+        lark = self._lark_of(schema)
         digest = hashlib.sha256(lark.encode()).digest()
         if digest in self._checked:
             return
@@ -176,10 +188,20 @@ class Compiler:
             raise SchemaError(f"{subject} cannot be enforced: {number} is too large. Use a string.")
         with self._lock:
             self._make_room(len(lark))
-            self._compile(model, lark, subject)
+            try:
+                self._compile(model, lark, subject)
+            except _PatternError:  # llguidance does not say which, or spells it in its own way
+                for pattern in patterns_in(schema):
+                    alone = self._lark_of({"type": "string", "pattern": pattern})
+                    self._compile(model, alone, f"{subject} has the pattern {pattern[:200]}, which")
+                raise
             if len(self._checked) >= _MAX_CHECKED:
                 self._checked.clear()
             self._checked.add(digest)
+
+    def _lark_of(self, schema: Schema) -> str:
+        grammar = Grammar(self.tokenizer)
+        return grammar.lark(grammar.json(schema))
 
     def _make_room(self, length: int) -> None:
         """Drops grammars until, with a new one, they are no longer than one grammar may be."""
@@ -211,10 +233,20 @@ class Compiler:
             fault for fault in (matcher.get_error(), *matcher.get_grammar_warnings()) if fault
         ]
         if faults:
-            first_line = faults[0].splitlines()[0]
-            reason = first_line.rpartition("JSON schema: ")[2].partition(". Enable")[0]
-            raise SchemaError(f"{subject} cannot be enforced: {reason[:300]}. Simplify it.")
+            raise _refusal(subject, faults[0])
         return compiled
+
+
+def _refusal(subject: str, fault: str) -> SchemaError:
+    """The error for one of llguidance's messages, which go on to quote the grammar."""
+    first_line = fault.splitlines()[0]
+    reason = first_line.rpartition("JSON schema: ")[2].partition(". Enable")[0]
+    kind = _PatternError if _ON_PATTERN.search(reason) else SchemaError
+    explained = _EXPLANATION.search(fault)
+    if kind is _PatternError and explained:
+        reason = explained[1]
+    cure = next((cure for words, cure in _CURES.items() if words in reason), "Simplify it.")
+    return kind(f"{subject} cannot be enforced: {reason[:300]}.", cure)
 
 
 def _rounded_constants(value: Any, constant: bool = False) -> Iterator[int]:

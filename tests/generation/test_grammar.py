@@ -7,11 +7,10 @@ from contextlib import ExitStack
 import jsonschema
 import numpy as np
 import pytest
-from chat_formats import VOCABULARIES
+from chat_formats import VOCABULARIES, small_model
 from helpers import DATA, DEMO, Outcome
 
 from k3tui import Budget, Chat, Job, Message, Model, Sampling, Sweep, Token, generate
-from k3tui.catalog.synthetic import synthesise
 from k3tui.errors import BudgetError, UsageError
 from k3tui.request.prompt import default_stop_ids
 from k3tui.tokenizer import Tokenizer
@@ -51,14 +50,6 @@ def run(*args, **options):
 def check(job, schema=PERSON, prefix=""):
     assert job.finish_reason == "stop"
     jsonschema.validate(json.loads(prefix + job.text), schema)
-
-
-def small_model(vocabulary, folder, **changes):
-    """A model with random weights, whose LM head is wider than its tokenizer's vocabulary."""
-    description = json.loads((DATA / "oracle/qwen3/config.json").read_text())
-    description["vocab_size"] = len(Tokenizer(vocabulary)) + 37
-    description["max_position_embeddings"] = 4096
-    return Model(synthesise(folder, description | changes), tokenizer=vocabulary)
 
 
 @pytest.fixture(scope="module")
@@ -193,7 +184,9 @@ def test_samples_each_keep_to_the_schema(thinker):
         ({"$ref": "other.json"}, "other.json"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
-        ({"type": "string", "format": "postcode"}, "postcode"),
+        ({"items": {"pattern": r"^(?=.*\d)\w{4}$"}}, r"\\d\)\\w\{4\}\$, which cannot.*look-ahead"),
+        ({"patternProperties": {r"(a)\1": {}}}, r"\(a\)\\1, which cannot.*backreferences"),
+        ({"properties": {"a": {}}, "propertyNames": {"maxLength": 3}}, "propertyNames"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"type": "strin"}, "strin"),
         ({"$ref": "#"}, "cannot be enforced"),
@@ -302,10 +295,6 @@ def caller(request, tmp_path_factory):
         yield opened
 
 
-def is_ling(caller):
-    return "<role>" in caller.tokenizer.controls
-
-
 def check_calls(job):
     assert job.finish_reason == "tool_calls" and job.tool_calls and not job.text
     for call in job.tool_calls:
@@ -315,10 +304,6 @@ def check_calls(job):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_named_function_is_called_once_and_properly(caller, name):
     choice = {"type": "function", "function": {"name": name}}
-    if name == "get_code" and is_ling(caller):
-        with pytest.raises(UsageError, match="'get_code' cannot be held to its schema"):
-            job_of(caller, schema=None, tools=TOOLS, tool_choice=choice)
-        return
     for seed in range(3):
         job = run(caller, schema=None, seed=seed, tools=TOOLS, tool_choice=choice)
         check_calls(job)
@@ -328,9 +313,8 @@ def test_a_named_function_is_called_once_and_properly(caller, name):
 @pytest.mark.parametrize("parallel", [True, False])
 def test_a_call_can_be_required(caller, parallel):
     options = {"tool_choice": "required", "parallel_tool_calls": parallel, "max_tokens": 2000}
-    tools = TOOLS[::2] if is_ling(caller) else TOOLS
     for seed in range(4):
-        job = run(caller, schema=None, seed=seed, tools=tools, **options)
+        job = run(caller, schema=None, seed=seed, tools=TOOLS, **options)
         check_calls(job)
         assert parallel or len(job.tool_calls) == 1
 
@@ -508,6 +492,7 @@ NUMBERS = {"type": "array", "items": {"type": "integer"}}
         ({"description": "Anything"}, "bare words", None),
         (TEXT | {"pattern": r"^a/\d+$"}, "a/12", "a/\u0663"),
         (TEXT | {"pattern": "b+", "maxLength": 3}, "abc", "abcd"),
+        (TEXT | {"format": "ends", "allOf": [{"pattern": "^a"}, {"pattern": "z$"}]}, "a-z", "a-b"),
         (TEXT | {"format": "date-time"}, "2031-03-31T23:59:00Z", "2031-04-31T23:59:00Z"),
         (TEXT | {"format": "uri"}, "https://example.org/a?b=%20", "a b"),
         (TEXT | {"format": "email"}, "jo.b+1@example.org", "jo"),

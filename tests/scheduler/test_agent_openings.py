@@ -1,14 +1,11 @@
 """An agent's opening prompt is read once, though its date and folder change from start to start."""
 
-import json
-
 import pytest
-from chat_formats import VOCABULARIES
-from helpers import DATA, DEMO, positions_in
+from chat_formats import VOCABULARIES, small_model
+from helpers import DEMO, positions_in
 from serving import Served
 
-from k3tui import Job, Message, Model, Scheduler, StateCache, Tokenizer
-from k3tui.catalog.synthetic import synthesise
+from k3tui import Job, Message, Model, Scheduler, StateCache
 from k3tui.sequences import common_length
 
 BLOCK = 32
@@ -75,11 +72,7 @@ QUICK = {("k3", "qwen3.5"), ("tags", "qwen3.5"), ("harmony", "qwen3"), ("describ
     ],
 )
 def test_the_third_start_reuses_every_block_before_the_first_difference(form, family, tmp_path):
-    vocabulary = VOCABULARIES[form](tmp_path)
-    description = json.loads((DATA / "oracle" / family / "config.json").read_text())
-    config = description.get("text_config", description)
-    config |= {"vocab_size": len(Tokenizer(vocabulary)), "max_position_embeddings": 4096}
-    with Model(synthesise(tmp_path / "model", description), tokenizer=vocabulary) as model:
+    with small_model(VOCABULARIES[form](tmp_path), tmp_path / "model", family) as model:
         assert model.rewinds == (family == "qwen3")
         for agent in (codex, opencode, claude_code):
             # Each has a new cache, as after a restart.

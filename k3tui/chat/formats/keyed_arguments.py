@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from k3tui.chat.grammar import Grammar, either, literal
-from k3tui.chat.schemas import DEFINITIONS, Schema
+from k3tui.chat.schemas import ANNOTATIONS, DEFINITIONS, Schema
 from k3tui.chat.tool_use import json_type
 from k3tui.chat.tools import CallLog, json_text
 
@@ -18,7 +18,6 @@ TypedValues = list[tuple[str, str]]  # each JSON type that a value may have, wit
 OwnValues = Callable[[Schema], TypedValues]  # those of a schema, or none to have the usual ones
 
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
 _OBJECT_KEYS = {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
 _ANY_VALUE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
 _MAX_DEPTH = 4  # of references and alternatives, on the way to an argument's type
@@ -84,7 +83,7 @@ def arguments_grammar(
     """
     properties = schema.get("properties")
     required = schema.get("required", [])
-    if properties is None or schema.keys() - _ANNOTATIONS - _OBJECT_KEYS:
+    if properties is None or schema.keys() - ANNOTATIONS - _OBJECT_KEYS:
         raise UnkeyableSchemaError
     if set(required) - set(properties):
         raise UnkeyableSchemaError
@@ -114,7 +113,7 @@ def _typed_values(
         schema = {}
     if not isinstance(schema, dict) or depth > _MAX_DEPTH:
         raise UnkeyableSchemaError
-    rules = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
+    rules = {key: value for key, value in schema.items() if key not in ANNOTATIONS}
     if own := own_values(rules):
         return own
     keys = rules.keys()

@@ -5,12 +5,20 @@ from typing import Any
 
 import msgspec
 
-from k3tui.chat.formats.keyed_arguments import ArgumentsWriter
-from k3tui.chat.schemas import unwrapped
+from k3tui.chat.formats.keyed_arguments import (
+    ArgumentsWriter,
+    TypedValues,
+    UnkeyableSchemaError,
+    unquoted_string,
+)
+from k3tui.chat.grammar import ANY_TEXT, Grammar
+from k3tui.chat.schemas import DEFINITIONS, Schema, unwrapped
+from k3tui.chat.string_formats import FORMAT_PATTERNS
 from k3tui.chat.tool_use import Json, json_type
 from k3tui.chat.tools import CallLog, json_text
 
 _MAX_DEPTH = 8  # of references and alternatives, on the way to an argument's type
+_DECODER = msgspec.json.Decoder(float_hook=float)  # so that 1e999 is a number too
 
 
 class TypedCallWriter:
@@ -92,13 +100,49 @@ class ValueTypes:
         """A value's text as JSON: quoted if it is not JSON, or suits the schema as a string."""
         spelt = spellings.get(text.strip(), text)
         try:
-            type_ = json_type(msgspec.json.decode(spelt))
+            type_ = json_type(_DECODER.decode(spelt))
         except (ValueError, RecursionError):
             return json_text(text)
         reads_as_string = type_ == "string" or type_ not in self._types or text in self._constants
         if reads_as_string and self.allow_string:
             return json_text(text)
         return spelt.strip()
+
+
+def bare_values(grammar: Grammar, root: Schema, rules: Schema) -> TypedValues:
+    """The values of untyped, patterned and combined rules, for a format with no JSON fallback."""
+    if not rules:
+        return [("string", ANY_TEXT)]
+    if rules.get("type") == "string" and rules.keys() & {"pattern", "format", "allOf"}:
+        return [("string", grammar.terminal(_patterned_string(rules)))]
+    if rules.keys() & {"oneOf", "allOf", "const"} and not ValueTypes(rules, root).allow_string:
+        definitions = {key: root[key] for key in DEFINITIONS if key in root}
+        return [("object", grammar.json(rules | definitions))]
+    return []
+
+
+def _patterned_string(rules: Schema) -> str:
+    from llguidance import regex_to_lark
+
+    others = dict(rules)
+    patterns = []
+    if "format" in others:
+        format_ = others.pop("format")
+        if format_ not in FORMAT_PATTERNS:
+            raise UnkeyableSchemaError
+        patterns.append(FORMAT_PATTERNS[format_])
+    members = others.pop("allOf", [])
+    if "pattern" in others:
+        members = [*members, {"pattern": others.pop("pattern")}]
+    for member in members:
+        if not isinstance(member, dict) or member.keys() - {"type"} != {"pattern"}:
+            raise UnkeyableSchemaError
+        pattern = member["pattern"]  # which may match anywhere, unless it is anchored
+        before = "" if pattern.startswith("^") else "(?s:.*)"
+        after = "" if pattern.endswith("$") else "(?s:.*)"
+        patterns.append(before + pattern + after)
+    expressions = [f"/{regex_to_lark(pattern, 'dw')}/" for pattern in patterns]
+    return " & ".join([unquoted_string(others), *expressions])
 
 
 def _subschemas(schema: Json, root: Any) -> Iterator[Any]:

@@ -15,7 +15,10 @@ class ReadOnlyStateCache(StateCache):
     def worth_saving(self, ids: list[int], previous: int = 0) -> bool:
         return False
 
-    def save(self, state: State, *, interim: bool = False) -> None:
+    def branch_points(self, ids: list[int], start: int) -> list[int]:
+        return []
+
+    def save(self, state: State, *, interim: bool = False, branch: bool = False) -> None:
         pass
 
 

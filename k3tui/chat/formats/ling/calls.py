@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import msgspec
 
@@ -12,7 +13,7 @@ from k3tui.chat.formats.keyed_arguments import (
     arguments_grammar,
 )
 from k3tui.chat.formats.tagged_calls import CALL, CALL_END, one_call_a_line
-from k3tui.chat.formats.typed_arguments import TypedCallWriter
+from k3tui.chat.formats.typed_arguments import TypedCallWriter, bare_values
 from k3tui.chat.grammar import FunctionSchemas, Grammar, either, literal
 from k3tui.chat.tool_use import Json, check_json
 from k3tui.chat.tools import CallLog, ToolCall, json_text
@@ -51,12 +52,14 @@ def ling_call_grammar(grammar: Grammar, functions: FunctionSchemas, parallel: bo
     choices = []
     for name, schema in functions.items():
         try:
-            arguments = arguments_grammar(grammar, {"properties": {}} | schema, _KEYS, argument)
+            own_values = partial(bare_values, grammar, schema)
+            listed = {"properties": {}} | schema
+            arguments = arguments_grammar(grammar, listed, _KEYS, argument, own_values)
         except UnkeyableSchemaError:
             raise UsageError(
                 f"Ling writes arguments one by one, and strings bare, so a call of {name[:64]!r} "
-                "cannot be held to its schema. Give each property a type, and no string a pattern "
-                "or a format; or leave tool_choice at auto, without strict or a response_format."
+                "cannot be held to its schema. Make that an object whose properties each have a "
+                "type; or leave tool_choice at auto, without strict or a response_format."
             ) from None
         choices.append(rf'{literal(name)} "\n" {arguments} "\n"?')
     call = grammar.rule(f"{marker(CALL)} {either(choices)} {marker(CALL_END)}")

@@ -7,7 +7,6 @@ from k3tui.chat.formats.keyed_arguments import (
     TypedValues,
     UnkeyableSchemaError,
     arguments_grammar,
-    unquoted_string,
 )
 from k3tui.chat.formats.template.function_tags import (
     FUNCTION,
@@ -16,24 +15,12 @@ from k3tui.chat.formats.template.function_tags import (
     PARAMETER_END,
     VALUE_ENDINGS,
 )
-from k3tui.chat.formats.typed_arguments import ValueTypes
+from k3tui.chat.formats.typed_arguments import bare_values
 from k3tui.chat.grammar import ANY_TEXT, Grammar, either, literal
-from k3tui.chat.schemas import DEFINITIONS, Schema
+from k3tui.chat.schemas import Schema
 from k3tui.errors import UsageError
 
 _CONSTANTS = {"boolean": "/true|false|True|False/", "null": "/null|None/"}
-
-# llguidance has formats only for quoted strings. These are the usual forms of the common ones.
-_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
-_TIME = r"([01]\d|2[0-3])(:[0-5]\d){2}(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "email": r"[\w+-]+(\.[\w+-]+)*@[a-zA-Z\d]+([.-][a-zA-Z\d]+)*",
-    "uri": r"[a-z][a-z\d+.-]*:([\w.~!$&'()*+,;=:@/?#-]|%[\da-fA-F]{2})+",
-    "uuid": r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}",
-}
 
 
 def function_element(grammar: Grammar, name: str, schema: Schema) -> str:
@@ -79,34 +66,7 @@ def _parameter(grammar: Grammar, key: str, values: TypedValues) -> str:
 
 
 def _own_values(grammar: Grammar, root: Schema, rules: Schema) -> TypedValues:
-    """Python's constants, and values that other formats cannot hold to their rules."""
-    type_ = rules.get("type")
-    if not rules:
-        return [("string", ANY_TEXT)]
-    if rules.keys() == {"type"} and type_ in tuple(_CONSTANTS):
+    """The model may spell constants as Python does."""
+    if rules.keys() == {"type"} and rules["type"] in tuple(_CONSTANTS):
         return [(rules["type"], _CONSTANTS[rules["type"]])]
-    if type_ == "string" and rules.keys() & {"pattern", "format"}:
-        return [("string", _patterned_string(rules))]
-    if rules.keys() & {"oneOf", "allOf", "const"} and not ValueTypes(rules, root).allow_string:
-        definitions = {key: root[key] for key in DEFINITIONS if key in root}
-        return [("object", grammar.json(rules | definitions))]
-    return []
-
-
-def _patterned_string(rules: Schema) -> str:
-    from llguidance import regex_to_lark
-
-    others = dict(rules)
-    patterns = []
-    if "format" in others:
-        format_ = others.pop("format")
-        if format_ not in _FORMATS:
-            raise UnkeyableSchemaError
-        patterns.append(_FORMATS[format_])
-    if "pattern" in others:
-        pattern = others.pop("pattern")  # which may match anywhere, unless it is anchored
-        before = "" if pattern.startswith("^") else "(?s:.*)"
-        after = "" if pattern.endswith("$") else "(?s:.*)"
-        patterns.append(before + pattern + after)
-    expressions = [f"/{regex_to_lark(pattern, 'dw')}/" for pattern in patterns]
-    return f"({' & '.join([unquoted_string(others), *expressions])})"
+    return bare_values(grammar, root, rules)

@@ -34,6 +34,21 @@ def enforceable(schema: Schema, strict: bool) -> Schema:
     return result
 
 
+def with_finite_integers(schema: Schema) -> Schema:
+    """A copy in which every integer has bounds.
+
+    A model that may not add the property that it wanted can otherwise add digits without end.
+    """
+
+    def bounded(each: Schema) -> Schema:
+        if each.get("type") not in ("integer", ["integer", "null"]):
+            return each
+        return {"minimum": -_MAX_BOUND, "maximum": _MAX_BOUND} | each
+
+    result: Schema = _map_schemas(bounded, schema)
+    return result
+
+
 def patterns_in(schema: Schema) -> list[str]:
     """The regular expressions of a schema and of those in it."""
     patterns: list[object] = []

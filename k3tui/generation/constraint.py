@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from k3tui.chat.base import ChatFormat
 from k3tui.chat.grammar import ANY_ARGUMENTS, FunctionSchemas, Grammar, either
-from k3tui.chat.schema_rewrites import enforceable
+from k3tui.chat.schema_rewrites import enforceable, with_finite_integers
 from k3tui.chat.schemas import Schema, SchemaError, closed, unwrapped
 from k3tui.chat.tool_use import Json, is_strict
 from k3tui.errors import UsageError
@@ -141,8 +141,8 @@ def constraint_of(
 ) -> Constraint | None:
     """The Constraint on a reply, after its assistant prefix and `generated`. None if it is free.
 
-    An object gets only the properties that its schema lists. If that cannot be, as when the reply
-    has another already, the schema is enforced as it was written.
+    An object gets only the properties that its schema lists, and an integer has bounds. If that
+    cannot be, as when the reply has another property already, the schema is enforced as it was.
     """
     with suppress(SchemaError):
         return _Builder(model, request, prompt, close=True).constraint(generated)
@@ -271,7 +271,7 @@ class _Builder:
         schema = enforceable(schema, strict)
         # Before it is closed: that could make choices of a `oneOf` seem apart that are not.
         self._compiler.check(self._model, schema, subject)
-        return closed(schema) if self._close else schema
+        return with_finite_integers(closed(schema)) if self._close else schema
 
 
 def _before_answer(

@@ -121,6 +121,12 @@ def test_other_properties_are_written_where_the_schema_speaks_of_them(demo, othe
     assert ', "' in written(demo, fitting(FERRY | others), max_tokens=15)
 
 
+def test_an_integer_ends_though_the_model_would_rather_go_on(demo):
+    digits = Sampling(logit_bias={demo.tokenizer.encode("7")[0]: 100})
+    text = written(demo, fitting(having(age={"type": "integer"})), sampling=digits)
+    assert json.loads(text) == {"age": int("7" * 18)}
+
+
 def test_a_recursive_schema_is_closed_at_every_depth():
     tree = closed({"properties": {"kids": {"items": {"$ref": "#"}}}})
     validator = jsonschema.Draft202012Validator(tree)

@@ -53,7 +53,7 @@ def ling_call_grammar(grammar: Grammar, functions: FunctionSchemas, parallel: bo
     for name, schema in functions.items():
         try:
             own_values = partial(bare_values, grammar, schema)
-            listed = {"properties": {}} | schema
+            listed: Json = {"properties": {}} | schema
             arguments = arguments_grammar(grammar, listed, _KEYS, argument, own_values)
         except UnkeyableSchemaError:
             raise UsageError(

@@ -182,7 +182,7 @@ def preview(
     images = conversation.images_in(text, instead_of)
     whole, setup = attach(text, [files]), conversation.setup
     cost = message_cost(conversation, whole, setup, instead_of, images, queued=queued, rough=True)
-    facts = [str(cost), *_remarks(conversation, cost, conversation.path_before(instead_of))]
+    facts = [str(cost)]
     names = mentioned(text)
     if names:
         fit = conversation.model.vision.fit
@@ -196,6 +196,7 @@ def preview(
     missing = first_missing(text)
     if missing:
         facts.append(f"@{missing} is no file")
+    facts += _remarks(conversation, cost, conversation.path_before(instead_of))
     return " · ".join(facts).replace("\n", "↵")
 
 

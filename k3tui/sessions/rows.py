@@ -16,7 +16,7 @@ from k3tui.images.image import Image
 from k3tui.request.request import Request
 from k3tui.sampling import Sampling
 from k3tui.sessions.database import Database
-from k3tui.sessions.turns import Queued, Setup, StoredToken, Turn, Usage
+from k3tui.sessions.turns import ModelUsage, Queued, Setup, StoredToken, Turn
 
 Row = TypeVar("Row")
 Natural = Annotated[int, Meta(ge=0, lt=1 << 31)]
@@ -183,7 +183,7 @@ class Rows:
             images=images,
             fingerprint=row.fingerprint,
             dropped=row.dropped,
-            usage=[Usage(os.fsdecode(part.model), *part[1:]) for part in usage],
+            usage=[ModelUsage(os.fsdecode(part.model), *part[1:]) for part in usage],
         )
 
     def tokens(self, turn: int, start: int, end: int) -> list[StoredToken]:

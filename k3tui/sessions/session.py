@@ -21,7 +21,7 @@ from k3tui.model import Model, Sameness, compare_identities
 from k3tui.request.request import Request
 from k3tui.sessions.database import Database
 from k3tui.sessions.rows import Rows, StoredTokens
-from k3tui.sessions.turns import Queued, StoredToken, Turn, Usage
+from k3tui.sessions.turns import ModelUsage, Queued, StoredToken, Turn
 from k3tui.text import one_line
 
 _TITLE_LENGTH = 60
@@ -224,7 +224,7 @@ class Session:
             self._store_usage(id_, turn.usage)
         return id_
 
-    def _store_usage(self, turn: int, usage: Sequence[Usage]) -> None:
+    def _store_usage(self, turn: int, usage: Sequence[ModelUsage]) -> None:
         with self._database.transaction() as connection:
             for place, part in enumerate(usage):
                 values = (turn, place, os.fsencode(part.model), *part[1:])
@@ -257,7 +257,7 @@ class Session:
         """
         turn = turn or self.path[-1]
         usage = list(turn.usage)
-        last = usage.pop() if turn.model == self.model else Usage(self.model)
+        last = usage.pop() if turn.model == self.model else ModelUsage(self.model)
         usage.append(last.plus_token(seconds))
         with self._database.transaction(sync_after=_SYNC_SECONDS):
             self._insert_token(turn.id, len(turn.tokens), token)

@@ -12,7 +12,7 @@ from k3tui.catalog.names import short_name
 from k3tui.errors import K3Error, UsageError
 from k3tui.sessions.database import Database
 from k3tui.sessions.session import Session
-from k3tui.sessions.turns import Usage
+from k3tui.sessions.turns import ModelUsage
 from k3tui.units import plural, suggest
 
 _MAX_HISTORY = 500  # prompts
@@ -66,7 +66,7 @@ class Summary(NamedTuple):
     turns: int  # in the branch that is shown
     branches: int
     tokens: int  # generated, in all its branches
-    usage: Sequence[Usage] = ()  # of each model, in order of first use
+    usage: Sequence[ModelUsage] = ()  # of each model, in order of first use
 
     @property
     def models(self) -> list[str]:
@@ -97,9 +97,9 @@ class SessionStore:
     def summaries(self, search: str = "") -> list[Summary]:
         """The sessions, newest first, that have these words in a title, a prompt or a reply."""
         rows = self._database.query(_SUMMARIES, _folded(search))
-        usage = defaultdict[int, list[Usage]](list)
+        usage = defaultdict[int, list[ModelUsage]](list)
         for id_, model, *counts in self._database.query(_USAGE):
-            usage[id_].append(Usage(os.fsdecode(model), *counts))
+            usage[id_].append(ModelUsage(os.fsdecode(model), *counts))
         return [
             Summary(id_, title, os.fsdecode(model), *rest)._replace(usage=usage[id_])
             for id_, title, model, *rest in rows

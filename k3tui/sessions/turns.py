@@ -54,7 +54,7 @@ class StoredToken(NamedTuple):
     score: Score | None = None
 
 
-class Usage(NamedTuple):
+class ModelUsage(NamedTuple):
     """The tokens that one model generated for a reply, and how fast."""
 
     model: str
@@ -66,10 +66,10 @@ class Usage(NamedTuple):
     def seconds_per_token(self) -> float | None:
         return self.seconds / self.timed if self.timed else None
 
-    def plus_token(self, seconds: float | None) -> "Usage":
+    def plus_token(self, seconds: float | None) -> "ModelUsage":
         if seconds is None:
             return self._replace(tokens=self.tokens + 1)
-        return Usage(self.model, self.tokens + 1, self.timed + 1, self.seconds + seconds)
+        return ModelUsage(self.model, self.tokens + 1, self.timed + 1, self.seconds + seconds)
 
     def __str__(self) -> str:
         parts = [short_name(self.model), plural(self.tokens, "token")]
@@ -115,7 +115,7 @@ class Turn:
     images: Sequence[Image] = ()  # they stand in front of `prompt`
     fingerprint: str = ""  # of the model that it was encoded for, whose chat markup it has
     dropped: int = 0  # how many of the oldest turns its prompt leaves out
-    usage: Sequence[Usage] = ()  # more than one if another model went on with the reply
+    usage: Sequence[ModelUsage] = ()  # more than one if another model went on with the reply
     siblings: list[int] = field(default_factory=list)  # the turns with its parent, and itself
     # These are cached in memory, since a stored turn's `tokens` stay on the disk.
     token_ids: list[int] = field(init=False, default_factory=list)

@@ -39,6 +39,7 @@ class Scenes(Actor):
             await self.pilot.press(*keys)
             await sees(self.pilot, shown)
             await self.settle()
+            self.pilot.app.screen.refresh()  # `sees` may have drawn it with nothing behind
             self.taken[f"{name}-{width}x{height}"] = self.pilot.app.export_screenshot(simplify=True)
             if keys:
                 await self.pilot.press("escape")

@@ -53,7 +53,11 @@ class Registration:
     """This process's record, until it is closed. If it cannot be written, the work goes on."""
 
     def __init__(self, command: str, model: str) -> None:
-        others = [other for other in running_processes() if other.has_model(model)]
+        others = [
+            other
+            for other in running_processes()
+            if other.has_model(model) and other.pid != os.getpid()
+        ]
         self.notices = [
             f"{other} has this model open too. While both work, they share the disk and the "
             "cores, and each is slower."

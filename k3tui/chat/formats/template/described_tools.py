@@ -22,6 +22,8 @@ _DESCRIPTION = """Answer in plain words when you can. You also have access to th
 Only if the question needs one of them, reply with a list of calls in this format:
 <tool_call>[{{"name": "tool_name", "arguments": {{"parameter": "value"}}}}]</tool_call>
 Otherwise, or once you have the results, answer the user directly."""
+# Without this after several results, SmolLM2 makes the same calls again.
+_AFTER_RESULTS = "Use this to answer in plain words, or call another tool if you need more."
 
 
 def describe_tools(messages: Sequence[Message], tools: Sequence[Json]) -> list[Message]:
@@ -30,7 +32,8 @@ def describe_tools(messages: Sequence[Message], tools: Sequence[Json]) -> list[M
     unanswered: list[ToolCall] = []
     for are_results, run in groupby(messages, lambda message: message.role == "tool"):
         if are_results:
-            plain.append(merged([_result_as_text(result, unanswered) for result in run]))
+            results = [_result_as_text(result, unanswered) for result in run]
+            plain.append(merged([*results, Message("user", _AFTER_RESULTS if tools else "")]))
         else:
             for message in run:
                 if message.role == "assistant":

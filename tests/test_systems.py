@@ -204,3 +204,12 @@ def test_a_save_waits_for_a_program_that_has_the_file_open(monkeypatch):
         monkeypatch.setattr(system.windows.time, "sleep", lambda _: scanner.close())
         files.write_file(path, [b"new"])
     assert path.read_bytes() == b"new" and list(Path().iterdir()) == [path]
+
+
+@on_windows
+def test_merge_expands_the_wildcards_that_the_shell_leaves(cli):
+    for number in (1, 2):
+        Path(f"[a]-{number}").write_text(json.dumps({"id": number, "fingerprint": "f"}))
+    assert cli("merge", "[a]-*", "--out", "all").status == 0
+    assert len(Path("all").read_text().splitlines()) == 2
+    assert "Cannot read b-*" in cli("merge", "b-*", "--out", "all").err

@@ -13,11 +13,12 @@ from k3tui.evaluation.report import PerplexityReport, Source, figure_lines, read
 from k3tui.evaluation.routing import merge_routing
 from k3tui.files import is_stream, mode_of, replacing, write_file
 from k3tui.json_files import json_line
+from k3tui.system import expand_wildcards
 from k3tui.units import plural
 
 
 def main(args: Namespace) -> int:
-    parts = sorted(args.parts, key=_by_numbers)
+    parts = sorted(expand_wildcards(args.parts), key=_by_numbers)
     check_outputs(args, [("A part", path) for path in parts])
     if len({path.resolve() for path in parts}) < len(parts):
         raise UsageError("A part is named twice. Name each once.")

@@ -54,6 +54,7 @@ has_terminal = _system.has_terminal
 stdin_bytes_waiting = _system.stdin_bytes_waiting
 is_closed_pipe = _system.is_closed_pipe
 quote = _system.quote
+expand_wildcards = _system.expand_wildcards
 split_command = _system.split_command
 
 # Signals and processes

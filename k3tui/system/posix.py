@@ -271,6 +271,11 @@ def quote(*arguments: object) -> str:
     return shlex.join(map(str, arguments))
 
 
+def expand_wildcards(arguments: Sequence[Path]) -> list[Path]:
+    """The files that some arguments name. The shell has expanded them already."""
+    return list(arguments)
+
+
 def split_command(command: str) -> list[str]:
     """The program and the arguments in a command line. May raise ValueError."""
     return shlex.split(command)

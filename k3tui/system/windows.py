@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import glob
 import mmap
 import msvcrt
 import os
@@ -337,6 +338,15 @@ def _quote_one(argument: str) -> str:
         return argument
     quoted = subprocess.list2cmdline([f" {argument}"])  # the space makes it add quotes
     return f'"{quoted[2:]}'
+
+
+def expand_wildcards(arguments: Sequence[Path]) -> list[Path]:
+    """Its shells leave `*` and `?` to the program. Brackets are plain characters."""
+    paths: list[Path] = []
+    for argument in arguments:
+        matches = glob.glob(str(argument).replace("[", "[[]"))  # noqa: PTH207 (it may be absolute)
+        paths += map(Path, matches or [str(argument)])
+    return paths
 
 
 def split_command(command: str) -> list[str]:

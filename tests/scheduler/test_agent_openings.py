@@ -43,12 +43,12 @@ def loading_is_free(monkeypatch):
     monkeypatch.setattr(Model, "predict_loading", lambda *_: 0)
 
 
-def ask(model, prompt, cache, **options):
+def ask(model, prompt, cache, chunk=None, **options):
     """Runs a job on a Scheduler of its own, and checks what that had estimated."""
     if isinstance(prompt[0], Message):
         options = {"tools": TOOLS, "current_date": "2031-01-01"} | options
     job = Job(model, prompt, max_tokens=1, **options)
-    scheduler = Scheduler(model, cache=cache, drafts=0)
+    scheduler = Scheduler(model, cache=cache, drafts=0, chunk=chunk)
     estimate = scheduler.estimate([job])
     scheduler.submit(job)
     assert positions_in(scheduler.run()) == estimate.prefill
@@ -110,10 +110,11 @@ def test_ones_own_runs_branch_at_the_very_token(demo):
 IDS = [(7 * n + 3) % 200 for n in range(400)]
 
 
-def test_a_prompt_that_diverges_a_little_earlier_loses_little(k3):
+@pytest.mark.parametrize("chunk", [None, 350 - BLOCK], ids=["inside a sweep", "at its end"])
+def test_a_prompt_that_diverges_a_little_earlier_loses_little(k3, chunk):
     cache = StateCache(k3)
     for place, id_ in ((350, 201), (350, 202), (345, 203)):
-        job = ask(k3, [*IDS[:place], id_, *IDS[place + 1 :]], cache)
+        job = ask(k3, [*IDS[:place], id_, *IDS[place + 1 :]], cache, chunk)
     assert job.cached_tokens == 350 - BLOCK
 
 

@@ -19,7 +19,7 @@ from k3tui.engine.native import Floats, choose_kernels, kernel_sets
 from k3tui.engine.perf import probes
 from k3tui.engine.perf.bandwidth import Sources
 from k3tui.engine.perf.cost_model import CostModel, Drafts, Prediction
-from k3tui.engine.perf.estimator import Estimator, PresetEstimate
+from k3tui.engine.perf.estimator import BudgetEstimator, PresetEstimate
 from k3tui.engine.perf.rates import measure_drives, try_machine
 from k3tui.engine.presets import CAPS, PRESETS, Budget, check_preset
 from k3tui.engine.state import State, StateHeader, check_ids, check_length, new_seed, state_bytes
@@ -313,9 +313,9 @@ class Model:
 
     # ---- Speed ----
 
-    def estimator(self, context: int = 0) -> Estimator:
+    def estimator(self, context: int = 0) -> BudgetEstimator:
         """Estimates budgets as things stand now, for a token that follows `context` others."""
-        return Estimator(self.engine, self.cost_model, context)
+        return BudgetEstimator(self.engine, self.cost_model, context)
 
     def estimate_presets(self, context: int = 0) -> list[PresetEstimate]:
         return list(map(self.estimator(context).estimate, PRESETS))

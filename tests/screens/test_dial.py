@@ -121,6 +121,8 @@ def test_at_80x24_the_reply_shows_above_it_and_it_says_that_the_machine_is_busy(
         await sees(pilot, "Quokka")
         screen = on_screen(pilot.app)
         assert "other programs are busy" in screen and "Busy CPU" in screen
+        await pilot.resize_terminal(140, 45)
+        await until(pilot, lambda: main.panel.region.width == 38)  # it unfolds behind the dial
 
     drive(script, new_app(max_tokens=1), size=(80, 24))
 

@@ -27,15 +27,18 @@ def test_a_busy_machine_and_a_preset_beyond_it(snapshot, monkeypatch, tmp_path):
 
     async def script(pilot, main):
         await until(pilot, lambda: main.controller.model.engine.status().idle)
-        await pilot.press("f2")
-        for width, height in (140, 45), (80, 24):  # resized under the dial
+        for width, height in (140, 45), (80, 24):
             await pilot.resize_terminal(width, height)
             await until(pilot, lambda width=width: main.panel.region.right == width)
+            await pilot.pause()
+            main.redraw()
+            await pilot.pause()
+            await pilot.press("f2")
             for name, key, words in ("beyond", "down", "▶ desktop"), ("auto", "up", "▶ auto"):
                 await pilot.press(key)
-                main.tick()
                 await sees(pilot, words)
                 taken[f"{name}-{width}x{height}"] = pilot.app.export_screenshot(simplify=True)
+            await pilot.press("escape")
 
     drive(script, K3App(Controller(Settings(), allow_zeros=True), str(folder)), (140, 45))
     stored = snapshot.use_extension(SVGImageExtension)

@@ -23,7 +23,7 @@ class PresetEstimate:
     too_small: bool = False  # for the model and the context, on any machine
 
 
-class Estimator:
+class BudgetEstimator:
     """Estimates budgets for a token that follows `context` others.
 
     It reads the rates and the process's memory once, so its estimates agree with each other

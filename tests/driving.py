@@ -5,6 +5,7 @@ import threading
 import time
 
 from helpers import DEMO, PATIENCE
+from textual._context import visible_screen_stack
 
 from k3tui.app import K3App
 from k3tui.config import load_settings
@@ -55,6 +56,7 @@ async def send(pilot, text):
 
 
 def on_screen(app):
+    visible_screen_stack.set(app._background_screens)  # or what is behind a dialog is cached blank
     return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
 
 

@@ -60,15 +60,14 @@ class LibraryEntry(msgspec.Struct, frozen=True):
 
 
 def list_entries() -> list[LibraryEntry]:
-    """The demo, the local models, and then the releases that are not here, smallest first."""
+    """The demo, the local models, and then the releases to download, smallest first."""
     downloads = [record.parent for record in sorted(data_dir().glob(f"models/*/{RECORD}"))]
     local: dict[str, LibraryEntry] = {}
     for folder in [*downloads, *known_models(), *remembered_folders()]:
         with suppress(K3Error, OSError):  # it is gone, or unreadable
             if not holds_draft_model(folder):
                 local.setdefault(os.path.realpath(folder), _local_entry(folder.absolute()))
-    here = {entry.repository for entry in local.values()}
-    remote = [remote_entry(name) for name in RELEASES if repository_of(name) not in here]
+    remote = [e for e in map(remote_entry, RELEASES) if os.path.realpath(e.model) not in local]
     demo = LibraryEntry(DEMO, DEMO, size=WIDENED_BYTES, complete=True)
     return [demo, *local.values(), *sorted(remote, key=lambda entry: entry.size)]
 

@@ -70,15 +70,21 @@ class ModelRow(NamedTuple):
 
 
 class ModelTable:
-    """The local models, then the recommended one if it is not here, then the other releases."""
+    """The local models, then the recommended one if it is not here, then the other releases.
+
+    A release is left out if it is among the local models, unless that copy does not open.
+    """
 
     def __init__(self, entries: Iterable[LibraryEntry], predictions: Predictions | None) -> None:
         self._predictions = predictions
         rows = [self._row(entry) for entry in entries]
-        self.recommended = _recommend(rows)
-        remote = [row for row in rows if not row.entry.local]
+        local = [row for row in rows if row.entry.local]
+        usable = [row for row in local if row.entry.ours or not row.problem]
+        here = {row.entry.repository for row in usable}
+        remote = [row for row in rows if not row.entry.local and row.entry.repository not in here]
+        self.recommended = _recommend(usable + remote)
         remote.sort(key=lambda row: row is not self.recommended)
-        self.rows = [*(row for row in rows if row.entry.local), *remote]
+        self.rows = local + remote
 
     def _row(self, entry: LibraryEntry) -> ModelRow:
         prediction = self._predictions.models.get(entry.model) if self._predictions else None

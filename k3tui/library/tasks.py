@@ -194,8 +194,8 @@ class Tasks:
             raise UsageError(f"{name} is busy.", "Wait for that, or pause it with Space.")
 
         def ended(update: TaskUpdate) -> None:
-            if self.predictions:  # it was made for the files as they were
-                self.predictions.models.pop(model, None)
+            if not isinstance(task, SelfTestTask):
+                self._drop_prediction(model)
             lead = f"The {task.noun} of {name} failed. " if update.failed else f"{name}: "
             self.outcomes[model] = f"{lead}{update.outcome} {update.hint}".strip()
 
@@ -221,12 +221,18 @@ class Tasks:
         self.start(SelfTestTask(entry, half), engine.reserving(half))
 
     def forget(self, model: str) -> None:
-        """Stops a model's task, waits until its files are closed, and drops its outcome."""
+        """Stops a model's task, waits until its files are closed, and drops what is known."""
         process = self.latest.get(model)
         if process:
             process.stop()
             process.wait()
             self.latest.pop(model, None)
+        self._drop_prediction(model)
+
+    def _drop_prediction(self, model: str) -> None:
+        """For a model whose files have changed."""
+        if self.predictions:
+            self.predictions.models.pop(model, None)
 
     def predict(self, entries: list[LibraryEntry], memory: int) -> None:
         """Begins to replace `predictions`."""

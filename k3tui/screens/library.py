@@ -13,7 +13,7 @@ from k3tui import machine
 from k3tui.catalog.find import DEMO, could_download
 from k3tui.catalog.known import remember_folder
 from k3tui.catalog.names import short_name
-from k3tui.catalog.releases import repository_of
+from k3tui.catalog.releases import release_name, repository_of
 from k3tui.diagnostics.known_answers import early_check_layers
 from k3tui.errors import UsageError
 from k3tui.files import free_space
@@ -56,6 +56,12 @@ class _ReportDialog(ConfirmDialog):
 
     def action_scroll(self, lines: int) -> None:
         self.query_one("#message").scroll_relative(y=lines, animate=False)
+
+
+class _DeleteDialog(ConfirmDialog):
+    """Enter alone cancels, since a download may have taken days."""
+
+    AUTO_FOCUS = "Button:last-child"
 
 
 class LibraryScreen(Dialog[str]):
@@ -167,6 +173,7 @@ class LibraryScreen(Dialog[str]):
 
     def _row_line(self, row: ModelRow) -> Content:
         name, size, disk, speed, verified = row.cells
+        name = release_name(row.entry.repository) or name  # the detail has its folder
         process = self._tasks.running.get(row.entry.model)
         if process:
             disk = f"{process.task.noun} {process.update.fraction:.0%}"
@@ -271,6 +278,7 @@ class LibraryScreen(Dialog[str]):
         self._tasks.start(task)
         self._read(predict=all(entry.model != task.entry.model for entry in self._entries))
         self._highlight(task.entry.model)
+        self._field.clear()
         self._list.focus()
 
     @work
@@ -346,7 +354,7 @@ class LibraryScreen(Dialog[str]):
             if model == self._current != DEMO:
                 raise UsageError(f"{_title(row)} is open.", "Open another model first.")
             summary = (await asyncio.to_thread(Deletion, model)).summary
-            if await ask(self.app, ConfirmDialog(f"Delete {_title(row)}", summary, "Delete")):
+            if await ask(self.app, _DeleteDialog(f"Delete {_title(row)}", summary, "Delete")):
                 outcome = await asyncio.to_thread(self._delete, model)
                 self._notices.add(outcome)
                 self._read()

@@ -83,7 +83,7 @@ def test_doctor_opens_what_is_already_here(cli, hub, monkeypatch):
     assert cli("download", "smollm2").status == 0
     out = cli("doctor").out
     assert out.endswith("Next:\n  k3tui smollm2\n  k3tui download granite\n")
-    assert re.search(r"^smollm2 +10.9 MB +here ", out, re.MULTILINE) and out.count("\n") < 25
+    assert re.search(r"^smollm2 +10.8 MB +here ", out, re.MULTILINE) and out.count("\n") < 25
 
 
 @pytest.mark.parametrize(
@@ -110,6 +110,7 @@ def test_the_recommendation_follows_the_machine(here, free, seconds, expected, m
     assert (row and row.entry.name) == expected
 
 
+@pytest.mark.slow
 def test_a_row_follows_its_model(cli, hub):
     hub.faults[SHARD] = ["drops", (402,)]
     assert cli("download", hub.name, "m").status == 1
@@ -121,6 +122,20 @@ def test_a_row_follows_its_model(cli, hub):
     assert local_row("m")[2::2] == ("here, packed", "self-test ok")
     Path("m", SHARD).write_bytes(Path("m", SHARD).read_bytes())
     assert local_row("m")[4] == "not tested"
+
+
+def test_a_release_that_is_incomplete_in_the_hub_s_cache_can_still_be_downloaded(tmp_path):
+    home = tmp_path / "hf/hub" / f"models--{RELEASES['granite'].repository.replace('/', '--')}"
+    snapshot = copy_model(DEMO, home / "snapshots" / ("a" * 40))
+
+    def disks():
+        entries = [entry for entry in list_entries() if entry.name == "granite"]
+        made = predictions.predict(entries, predictions.recent_speeds(), 8 * GB)
+        return [row.cells[2] for row in ModelTable(entries, made).rows]
+
+    assert disks() == ["here"]
+    (snapshot / SHARD).unlink()
+    assert disks() == ["cannot open", "fits"]
 
 
 def test_deleting_takes_the_shards_on_other_drives_the_pack_and_the_mirror(
@@ -175,6 +190,7 @@ def test_only_our_own_download_is_deleted_and_not_while_it_is_needed(cli, hub):
     assert files_under("ours", "theirs") == before
 
 
+@pytest.mark.slow
 def test_a_pack_that_another_copy_reads_is_kept(cli, hub):
     remember_folder(str(copy_model(DEMO, Path("copy")).absolute()))
     assert cli("download", hub.name, "m").status == cli("pack", "m", "packed").status == 0

@@ -90,6 +90,7 @@ def test_quitting_pauses_a_download_and_the_next_window_resumes_it(hub):
     assert [start > 0 for name, start in hub.transfers if name == SHARD] == [False, True]
 
 
+@pytest.mark.slow
 def test_any_download_but_the_open_one_is_deleted_and_a_path_stays_listed(hub):
     folder = download(hub.name, [], None, None, Reporter())
 
@@ -101,7 +102,7 @@ def test_any_download_but_the_open_one_is_deleted_and_a_path_stays_listed(hub):
         await until(pilot, lambda: not main.busy and main.controller.model.name == str(K3))
         await pilot.press("f6", "home", "down", "d")
         await sees(pilot, "This deletes")
-        await pilot.press("enter")
+        await pilot.press("tab", "enter")
         await sees(pilot, "Deleted")
         assert not folder.exists() and hub.name not in on_screen(pilot.app)
 

@@ -11,6 +11,7 @@ from k3tui.catalog.find import DEMO, could_download, download_folder, find_folde
 from k3tui.catalog.pack_location import PACK_FOLDER, find_pack
 from k3tui.catalog.sums import RECORD, WORKING_FOLDER, DownloadRecord, identity_of
 from k3tui.checkpoint.checkpoint import Checkpoint
+from k3tui.checkpoint.config import read_config
 from k3tui.checkpoint.links import LINKS, locate
 from k3tui.config import load_settings, remember
 from k3tui.engine.packs import MANIFEST, TILES, read_manifest
@@ -60,14 +61,17 @@ class Deletion:
 
     def _open_if_unshared(self) -> Checkpoint | None:
         """Its checkpoint, unless that is incomplete, or another model would read the same pack."""
-        fingerprints = set()
+        try:
+            checkpoint = Checkpoint(self.folder)
+        except K3Error:
+            return None
         for other in self._others:
             with suppress(K3Error):
-                fingerprints.add(Checkpoint(other).fingerprint)
-        with suppress(K3Error):
-            checkpoint = Checkpoint(self.folder)
-            return None if checkpoint.fingerprint in fingerprints else checkpoint
-        return None
+                # The config is compared first, since a large model's index takes much memory.
+                alike = read_config(other / "config.json").layers == checkpoint.config.layers
+                if alike and Checkpoint(other).fingerprint == checkpoint.fingerprint:
+                    return None
+        return checkpoint
 
     def _downloaded_files(self, record: DownloadRecord) -> list[Path]:
         files: list[Path] = []

@@ -77,11 +77,12 @@ def _run(task: AnyTask, reporter: Reporter) -> TaskUpdate:
             case PredictTask():
                 predictions = predict(task.entries, recent_speeds(), task.memory)
                 return TaskUpdate(outcome="Predicted.", predictions=predictions)
-    except (K3Error, OSError) as error:
-        return TaskUpdate(outcome=str(error), failed=True)
+    except OSError as error:
+        return TaskUpdate(outcome=f"{error}.", failed=True)
     except Exception as error:
-        outcome = f"k3tui failed unexpectedly: {error!r}. Please report this."
-        return TaskUpdate(outcome=outcome, failed=True)
+        from k3tui.sessions.runner import explain  # likewise
+
+        return TaskUpdate(outcome=explain(error), failed=True)
 
 
 def _write(update: TaskUpdate) -> None:

@@ -15,7 +15,7 @@ from k3tui.checkpoint.config import read_config
 from k3tui.checkpoint.links import LINKS, locate
 from k3tui.config import load_settings, remember
 from k3tui.engine.packs import MANIFEST, TILES, read_manifest
-from k3tui.errors import K3Error, OutputError, UsageError
+from k3tui.errors import K3Error, ModelError, OutputError, UsageError
 from k3tui.files import data_dir
 from k3tui.library.entries import list_entries
 from k3tui.locks import is_locked
@@ -38,8 +38,7 @@ class Deletion:
     def __init__(self, name: str) -> None:
         if name == DEMO:
             raise UsageError("The demo is part of k3tui, and cannot be deleted.")
-        begun = could_download(name) and (download_folder(name) / RECORD).exists()  # no config yet
-        self.folder = folder = (download_folder(name) if begun else find_folder(name)).absolute()
+        self.folder = folder = _folder_of(name).absolute()
         record = DownloadRecord.read(folder)
         if not record:
             in_hub_cache = folder.parent.name == "snapshots"
@@ -169,6 +168,15 @@ class Deletion:
                 folder.rmdir()
         kept = f" Other files in {self.folder} were left." if any(self.folder.glob("*")) else ""
         return f"Deleted {format_size(self.size)}.{kept}"
+
+
+def _folder_of(name: str) -> Path:
+    if could_download(name) and (download_folder(name) / RECORD).exists():
+        return download_folder(name)  # it has no config yet, or none any more
+    try:
+        return find_folder(name)
+    except ModelError:
+        raise UsageError(f"There is no local model {name}.", "`k3tui models` lists them.") from None
 
 
 def _is_pack_of(checkpoint: Checkpoint, folder: Path) -> bool:

@@ -180,7 +180,7 @@ def test_only_our_own_download_is_deleted_and_not_while_it_is_needed(cli, hub):
     assert cli("download", hub.name, "ours").status == 0
     before = files_under("ours", "theirs")
     assert "did not download" in refusal("theirs") and "part of k3tui" in refusal("demo")
-    assert "no downloaded model" in refusal("granite")
+    assert "no local model" in refusal("granite")
     with Model("ours"):
         assert "is using" in refusal("ours")
     shutil.copytree("theirs", "linked", ignore=shutil.ignore_patterns(SHARD))

@@ -35,19 +35,18 @@ async def enter_name(pilot, name):
     await pilot.press("enter")
 
 
-def has_partial(hub):
+async def download_half_a_shard(pilot, hub):
+    hub.faults[SHARD] = ["stalls"]
+    await enter_name(pilot, hub.name)
+    await sees(pilot, "It goes under")
+    await pilot.press("enter")
     partial = download_folder(hub.name) / WORKING_FOLDER / f"{hub.head}-{SHARD}"
-    return partial.exists() and partial.stat().st_size > 0
+    await until(pilot, lambda: partial.exists() and partial.stat().st_size)
 
 
 def test_a_download_goes_on_during_a_chat_and_resumes_after_a_pause(hub):
-    hub.faults[SHARD] = ["stalls"]
-
     async def script(pilot, main):
-        await enter_name(pilot, hub.name)
-        await sees(pilot, "It goes under")
-        await pilot.press("enter")
-        await until(pilot, lambda: has_partial(hub))
+        await download_half_a_shard(pilot, hub)
         await pilot.press("escape")
         await sees(pilot, "tiny: Downloading")
         await send(pilot, "Once")
@@ -69,13 +68,8 @@ def test_a_download_goes_on_during_a_chat_and_resumes_after_a_pause(hub):
 
 @pytest.mark.slow
 def test_quitting_pauses_a_download_and_the_next_window_resumes_it(hub):
-    hub.faults[SHARD] = ["stalls"]
-
     async def begin(pilot, main):
-        await enter_name(pilot, hub.name)
-        await sees(pilot, "It goes under")
-        await pilot.press("enter")
-        await until(pilot, lambda: has_partial(hub))
+        await download_half_a_shard(pilot, hub)
 
     async def resume(pilot, main):
         await pilot.press("f6", "home", "down")

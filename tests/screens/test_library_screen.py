@@ -137,6 +137,9 @@ def test_library_scenes(snapshot, monkeypatch):
             width, height = pilot.app.size
             taken[f"{name}-{width}x{height}"] = pilot.app.export_screenshot(simplify=True)
 
+        engine = main.controller.model.engine
+        await until(pilot, lambda: engine.status().pinned_bytes == engine.plan.pinned_bytes)
+        main.tick()  # so that the panel behind the dialog is always the same
         await take("table", "43 ms", "f6")
         assert isinstance(pilot.app.screen, LibraryScreen)
         await take("offer", "It goes under", "enter")

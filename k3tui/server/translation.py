@@ -17,7 +17,7 @@ _ONE_REPLY = {"n": (1,), "logprobs": (False,), "top_logprobs": (0,)}
 @dataclass(frozen=True)
 class Translation:
     chat: Json  # the body of the chat completion that asks for the same
-    left_out: list[str]  # the types of the tools that only the API's own vendor can run
+    left_out: Collection[str]  # the types of the tools that only the API's own vendor can run
 
 
 def other_fields(body: Json, known: Collection[str]) -> Json:

@@ -247,9 +247,10 @@ def test_a_schema_holds(served):
 
 
 def test_allowed_tools_narrow_the_choice(served):
-    tools = [{"type": "function", **FUNCTION, "name": name} for name in ("ask", "tell")]
-    for tool in tools:
-        allowed = [{"type": "function", "name": tool["name"]}]
+    ask, tell = ({"type": "function", **FUNCTION, "name": name} for name in ("ask", "tell"))
+    tools = [ask, {"type": "namespace", "name": "desk", "description": "", "tools": [tell]}]
+    for tool, name in zip(tools, ("ask", "tell"), strict=True):
+        allowed = [{"type": tool["type"], "name": tool["name"]}]
         response = served.client.responses.create(
             input=QUESTION,
             tools=tools,
@@ -258,7 +259,7 @@ def test_allowed_tools_narrow_the_choice(served):
             reasoning={"effort": "none"},
             **SEEDED,
         )
-        assert [item.name for item in response.output] == [tool["name"]]
+        assert [item.name for item in response.output] == [name]
 
 
 PARROT_TOOLS = [
@@ -409,6 +410,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(parrot):
         (responses, {"input": [{"type": "web_search_call"}]}, "'web_search_call', is not"),
         (responses, {"input": user(type="input_image", image_url=address)}, "not fetched"),
         (responses, {"input": user(type="input_file", file_id="f")}, "Only text and images"),
+        (responses, {"tools": [{"type": "namespace", "name": "a" * 257}]}, "a_short_name"),
         (responses, {"input": None}, "Give input"),
         (messages, {"n": 2}, "n is not supported"),
         (messages, {"messages": user(type="image", source={"url": address})}, "not fetched"),
@@ -422,6 +424,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(parrot):
     assert lost.status_code == 404 and "Check the client's base URL" in lost.text
 
 
+@pytest.mark.slow
 def test_no_value_anywhere_is_an_internal_error(parrot, rounds):
     text = {"type": "text", "text": "a"}
     call = {"type": "function_call", "call_id": "a", "name": "ask", "arguments": "{}"}

@@ -121,7 +121,7 @@ def _messages(items: Iterable[Json]) -> list[Json]:
                 messages.append({"role": role, "content": content})
             case {"type": "reasoning"}:
                 if reasoning := _reasoning(item):
-                    _reply(messages)["reasoning"] += reasoning
+                    _reply(messages)["reasoning"].append(reasoning)
             case {"type": "function_call", "call_id": str(), "name": str(), "arguments": arguments}:
                 _add_call(messages, item, arguments)
             case {"type": "custom_tool_call", "call_id": str(), "name": str(), "input": text}:
@@ -134,6 +134,9 @@ def _messages(items: Iterable[Json]) -> list[Json]:
                     f"Item {number} of input, of type {str(kind)[:40]!r}, is not supported or "
                     "lacks a field. Send messages, reasoning, function calls and their outputs."
                 )
+    for message in messages:
+        if "reasoning" in message:
+            message["reasoning"] = "".join(message["reasoning"])
     return messages
 
 
@@ -141,7 +144,7 @@ def _reply(messages: list[Json], *, for_call: bool = False) -> Json:
     """The assistant's message that an item belongs to. Its text ends it, unless calls follow."""
     last = messages[-1] if messages else {}
     if "tool_calls" not in last or (last["content"] and not (for_call or last["tool_calls"])):
-        messages.append({"role": "assistant", "reasoning": "", "content": [], "tool_calls": []})
+        messages.append({"role": "assistant", "reasoning": [], "content": [], "tool_calls": []})
     return messages[-1]
 
 

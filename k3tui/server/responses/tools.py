@@ -4,7 +4,6 @@ A function in a namespace is named `NAMESPACE__NAME`. A custom tool takes free t
 function whose one argument is `input`.
 """
 
-from collections.abc import Iterator
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -15,6 +14,7 @@ from k3tui.server.bodies import Json
 from k3tui.server.translation import Objects, function_tool, paragraphs
 from k3tui.validation import checked, wrong
 
+_MAX_NAME_LENGTH = 256  # a namespace's is repeated for each of its functions
 _CUSTOM_PARAMETERS = {
     "type": "object",
     "properties": {"input": {"type": "string"}},
@@ -31,7 +31,7 @@ class _Format(msgspec.Struct, omit_defaults=True):
 
 class _Tool(msgspec.Struct, omit_defaults=True):
     type: str
-    name: str
+    name: Annotated[str, msgspec.Meta(max_length=_MAX_NAME_LENGTH)]
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -59,17 +59,17 @@ def function_name(fields: Json) -> str:
 
 class ResponseTools:
     def __init__(self, tools: Any) -> None:
-        self.left_out: list[str] = []
+        self.left_out: set[str] = set()
         self._declared: list[_Tool] = []
         self._origins: dict[str, _Origin] = {}
         self.functions: list[Json] = []
         for number, fields in enumerate(checked("tools", tools, Objects) or [], 1):
             kind = checked(f"Tool {number}'s type", fields.get("type"), Annotated[str, "a string"])
             if kind in ("function", "custom", "namespace"):
-                hint = Annotated[_Tool, 'like {"type": "function", "name": "get_time"}']
+                hint = Annotated[_Tool, 'like {"type": "function", "name": "a_short_name"}']
                 self._declare(checked(f"Tool {number}", fields, hint))
             else:
-                self.left_out.append(kind)
+                self.left_out.add(kind)
 
     def _declare(self, tool: _Tool) -> None:
         self._declared.append(tool)
@@ -108,7 +108,7 @@ class ResponseTools:
             case {"type": "function" | "custom", "name": str()}:
                 return function_tool(function_name(choice))
             case {"type": "allowed_tools", "tools": list(listed)}:
-                tools = [function_tool(name) for each in listed for name in self._names(each)]
+                tools = [function_tool(name) for name in self._allowed_names(listed)]
                 allowed = {"mode": choice.get("mode", "auto"), "tools": tools}
                 return {"type": "allowed_tools", "allowed_tools": allowed}
             case {"type": str(kind)} if kind in self.left_out:
@@ -117,19 +117,23 @@ class ResponseTools:
                 )
         raise wrong("tool_choice", choice, "auto, none, required, a function or allowed_tools")
 
-    def _names(self, allowed: Any) -> Iterator[str]:
-        """The functions that an item of `allowed_tools` stands for."""
-        match allowed:
-            case {"type": "function" | "custom", "name": str()}:
-                yield function_name(allowed)
-            case {"type": "namespace", "name": str(namespace)}:
-                yield from (
-                    name for name, origin in self._origins.items() if origin.namespace == namespace
-                )
-            case {"type": str(kind)} if kind in self.left_out:
-                pass
-            case _:
-                raise wrong("An allowed tool", allowed, "the type and name of one of tools")
+    def _allowed_names(self, allowed: list[Any]) -> list[str]:
+        """The functions that the items of `allowed_tools` stand for."""
+        names = []
+        namespaces = set()
+        for each in allowed:
+            match each:
+                case {"type": "function" | "custom", "name": str()}:
+                    names.append(function_name(each))
+                case {"type": "namespace", "name": str(namespace)}:
+                    namespaces.add(namespace)
+                case {"type": str(kind)} if kind in self.left_out:
+                    pass
+                case _:
+                    raise wrong("An allowed tool", each, "the type and name of one of tools")
+        return names + [
+            name for name, each in self._origins.items() if each.namespace in namespaces
+        ]
 
     def call_fields(self, call: ToolCall, arguments: str) -> Json:
         """The fields of a call's output item, with so much of its arguments."""

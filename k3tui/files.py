@@ -53,7 +53,7 @@ def data_dir() -> Path:
 
 
 def open_to_read(path: Path) -> io.BufferedReader:
-    """Opens one of k3tui's own files, and leaves others free to rename or delete it."""
+    """Opens a file, and leaves others free to rename or delete it."""
     return open(path, "rb", opener=open_descriptor)
 
 
@@ -95,7 +95,7 @@ def read_lines(path: Path, limit: int = sys.maxsize, max_chars: int = sys.maxsiz
     is_stdin = str(path) == "-"
     source = "Standard input" if is_stdin else path
     try:
-        with nullcontext(sys.stdin.buffer) if is_stdin else path.open("rb") as stream:
+        with nullcontext(sys.stdin.buffer) if is_stdin else open_to_read(path) as stream:
             yield from _decode(stream, source, limit + 1, max_chars, by_line=True)
     except OSError as error:
         raise UsageError(f"Cannot read {source}: {error.strerror}. Check the path.") from None

@@ -15,6 +15,7 @@ from k3tui.errors import K3Error
 from k3tui.sessions.processes import PUBLISH_SECONDS, OwnProcess, Task
 from k3tui.sessions.runner import SessionRunner, explain
 from k3tui.sessions.store import SessionStore
+from k3tui.system import prepare_terminal, stop_signals
 
 
 def main(process: OwnProcess) -> None:
@@ -32,7 +33,9 @@ def main(process: OwnProcess) -> None:
     # Until now there was nothing to save, and the signal ended the process at once. The handler
     # sets the event from a new thread, since this one may be holding the event's lock.
     terminated = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=terminated.set).start())
+    for number in stop_signals():
+        signal.signal(number, lambda *_: threading.Thread(target=terminated.set).start())
+    prepare_terminal()  # so that Windows' shutting down is a signal too
     with closing(store), closing(SessionRunner(settings, process)) as runner:
         runner.model_options = record.model_options
         runner.use_model(model)

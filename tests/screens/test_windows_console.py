@@ -60,3 +60,14 @@ def test_work_can_be_stopped_in_its_window_and_goes_on_once_that_closes(window, 
     stored, sampling = turn(), load_settings().build_request(demo).sampling
     whole = Outcome(demo, stored.prompt_ids, len(stored.tokens), sampling=sampling)
     assert stored.token_ids == whole.ids
+
+
+def test_run_saves_its_work_when_its_console_closes(demo):
+    from windows import CLOSE
+
+    flags = "--prompt", "Once", "--gen", 100_000, "--ignore-eos", "--save-state", "state"
+    process = spawn("run", DEMO, *flags, prelude="windows.obey_user()")
+    process.stdout.read(1)
+    type_keys(CLOSE)
+    process.communicate()
+    assert process.returncode == 5 and demo.load_state("state").computed

@@ -7,15 +7,25 @@ import pytest
 from helpers import WINDOWS
 
 # They import modules that only POSIX has.
-POSIX_MODULES = ["test_terminal.py", "test_syncing.py", "test_drives.py", "test_projections.py"]
+POSIX_MODULES = ["test_terminal.py", "test_syncing.py", "test_drives.py"]
 
 _NOT_ON_WINDOWS = {
     "Windows has no file modes": [
         "test_a_private_file_stays_private",
         "test_what_is_beside_private_results_is_private",
         "test_saved_logits_follow_a_link_and_keep_its_mode",
+        "test_it_and_its_journals_are_private",
     ],
-    "Windows has no such device": ["test_a_redirected_stream_is_added_to[/dev/stdout]"],
+    "Windows has no such device": [
+        "test_a_redirected_stream_is_added_to[/dev/stdout]",
+        "test_an_export_adds_to_a_stream_and_keeps_a_file_private",
+        "test_bad_input_is_explained_before_anything_runs[--prompt-file /dev/zero-2-over the limit of 8 MB]",  # noqa: E501
+    ],
+    "Windows has no fork": ["test_a_forked_child_is_told_to_open_its_own_model"],
+    "Windows has no sed": ["test_the_editor"],
+    "the engine holds handles there, not descriptors": [
+        "test_switching_presets_leaks_no_files_or_threads"
+    ],
     "Windows' paths are always Unicode": ["test_a_record_keeps_a_path_that_is_not_utf_8"],
 }
 _NEED_SYMBOLIC_LINKS = [
@@ -24,6 +34,9 @@ _NEED_SYMBOLIC_LINKS = [
     "test_a_part_of_a_model_in_the_cache_is_not_taken_for_all",
     "test_verify_uses_the_sums_that_hf_leaves[cache]",
     "test_another_revision_in_the_hugging_face_cache_is_not_fetched_again",
+    "test_a_folder_follows_no_link",
+    "test_a_short_copy_serves_as_far_as_it_goes_and_a_link_is_no_copy",
+    "test_only_our_own_download_is_deleted_and_not_while_it_is_needed",
 ]
 
 

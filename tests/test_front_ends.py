@@ -1,7 +1,6 @@
 """One request becomes the same Request, and the same ids, through every front end."""
 
 import json
-import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -98,7 +97,7 @@ class FrontEnds:
                 return httpx2.post(url, json=self.body(sampling), timeout=120, trust_env=False)
             finally:
                 if not exited:
-                    os.kill(os.getpid(), signal.SIGINT)
+                    signal.raise_signal(signal.SIGINT)
 
         with ThreadPoolExecutor(1) as pool:
             response = pool.submit(post)

@@ -1,8 +1,6 @@
 """Projections for models that are not here, and the advice on drives that rests on them."""
 
 import re
-import resource
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from k3tui.catalog.projection import Projection, Rates, ReleaseCheckpoint, draft
 from k3tui.catalog.releases import RELEASES
 from k3tui.diagnostics import drives
 from k3tui.storage.placement import Disk, Placement, PlacementSolver
+from k3tui.system import split_command
 from k3tui.units import GB, MB, TB
 
 RATES = Rates(disk=7 * GB, latency=1e-4, memory=50 * GB, arithmetic=1e12)
@@ -127,7 +126,7 @@ def test_the_doctor_s_commands_make_what_it_advises(cli, folder, tmp_path, monke
 
     def commands():
         lines = cli("doctor", folder, usb).out.split("Next:\n")[1].splitlines()
-        return [shlex.split(line)[1:] for line in lines[:-1]]
+        return [split_command(line)[1:] for line in lines[:-1]]
 
     first = commands()
     assert ["mirror", str(folder), str(usb)] in first
@@ -138,6 +137,7 @@ def test_the_doctor_s_commands_make_what_it_advises(cli, folder, tmp_path, monke
 
 @pytest.mark.parametrize(("hard", "enough"), [(1024, True), (150, False)])
 def test_a_low_limit_on_open_files_is_raised_or_costs_a_notice(tmp_path, hard, enough):
+    resource = pytest.importorskip("resource", reason="Windows has no such limit")
     mirror = copy_model(K3, tmp_path / "usb")
     process = spawn(
         *("run", K3, "--ids", IDS, "--gen", "1", "--mirror", mirror),

@@ -23,9 +23,7 @@ _NOT_ON_WINDOWS = {
     ],
     "Windows has no fork": ["test_a_forked_child_is_told_to_open_its_own_model"],
     "Windows has no sed": ["test_the_editor"],
-    "the engine holds handles there, not descriptors": [
-        "test_switching_presets_leaks_no_files_or_threads"
-    ],
+    "it counts descriptors": ["test_switching_presets_leaks_no_files_or_threads"],
     "Windows' paths are always Unicode": ["test_a_record_keeps_a_path_that_is_not_utf_8"],
 }
 _NEED_SYMBOLIC_LINKS = [

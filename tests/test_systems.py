@@ -18,6 +18,8 @@ from helpers import DEMO, K3, WINDOWS, copy_model, spawn, wait_until
 
 from k3tui import Model, awake, files, system
 from k3tui.config import remember
+from k3tui.engine.native import kernel_sets
+from k3tui.engine.perf import probes
 from k3tui.errors import OutputError
 from k3tui.system import wsl
 
@@ -190,6 +192,12 @@ def test_memory_counts_as_it_is_touched():
         touched = system.rss()
     assert touched - before > size / 2 and system.rss() < touched - size / 2
     assert system.peak_rss() > before + size / 2
+
+
+@pytest.mark.parametrize("kernels", kernel_sets())
+def test_the_compiler_has_not_deleted_the_trial_of_arithmetic(kernels):
+    """No core comes near 2e12 operations a second, however fast or busy the machine is."""
+    assert 0 < probes.arithmetic_speed(kernels, 1, 0.001) < 2e12
 
 
 @on_windows

@@ -21,6 +21,7 @@ _NOT_ON_WINDOWS = {
         "test_an_export_adds_to_a_stream_and_keeps_a_file_private",
         "test_bad_input_is_explained_before_anything_runs[--prompt-file /dev/zero-2-over the limit of 8 MB]",  # noqa: E501
     ],
+    "Windows forbids its folder's name": ["test_everyone_s_text_stays_text"],
     "Windows has no fork": ["test_a_forked_child_is_told_to_open_its_own_model"],
     "Windows has no sed": ["test_the_editor"],
     "it counts descriptors": ["test_switching_presets_leaks_no_files_or_threads"],

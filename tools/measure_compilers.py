@@ -24,7 +24,7 @@ PROMPT_TOKENS = 256
 def build(folder: Path, platform: str) -> Path:
     """A copy of k3tui in `folder`. zig builds its engine if a platform is given."""
     built = ["build_py", "--build-lib", folder, "build_ext", "--force", "--build-lib", folder]
-    command = [sys.executable, "setup.py", *built, "--build-temp", folder / "objects"]
+    command = [sys.executable, "-Wignore", "setup.py", *built, "--build-temp", folder / "objects"]
     environment = os.environ | {PLATFORM_VARIABLE: platform}
     subprocess.run(list(map(str, command)), cwd=ROOT, env=environment, check=True,
                    stdout=subprocess.DEVNULL)  # fmt: skip

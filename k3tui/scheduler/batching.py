@@ -11,6 +11,7 @@ from k3tui.scheduler.states import StateManager
 
 TURN_SECONDS = 1.0  # the shortest turn that a long prefill gets while others wait
 _SHORT_PREFILL = 2 * MAX_DRAFTS  # positions that never count as a long prefill
+_FAR_SHORTER = 4  # a prefill with so many times fewer positions left does not wait for another
 
 Batch = dict[Slot, Run]
 
@@ -19,6 +20,7 @@ class Batcher:
     """A long prefill keeps its large chunks, since small ones read the same experts many times.
 
     So that it holds up no reply, its sweep pauses at a step and takes turns with the others.
+    It also gives every second turn to prefills that are far shorter.
     """
 
     def __init__(self, model: Model, states: StateManager, chunk: int) -> None:
@@ -27,6 +29,8 @@ class Batcher:
         self._chunk = chunk
         self._long = False  # whether the latest batch is a long prefill
         self._contested = False  # whether long prefills and other slots are both running
+        self._uneven = False  # whether some long prefills are far shorter than another
+        self._shorter_next = True
         self._owed = 0.0  # seconds that the others get before a long prefill goes on
         self._turn = TURN_SECONDS
 
@@ -35,13 +39,25 @@ class Batcher:
         short = [slot for slot in running if slot not in long]
         self._long = bool(long) and (not short or self._owed <= 0)
         self._contested = bool(long and short)
-        slots = long if self._long else short
+        slots = self._whose_turn(long) if self._long else short
         suspended = [slot for slot in slots if slot.need_state().suspended]
         return self._resume(suspended) if suspended else self._begin(slots)
 
+    def _whose_turn(self, long: list[Slot]) -> list[Slot]:
+        """Prefills share a sweep if they can begin it together, and else alternate by length."""
+        longest = max(slot.need_state().pending for slot in long)
+        shorter = [slot for slot in long if slot.need_state().pending * _FAR_SHORTER <= longest]
+        self._uneven = bool(shorter) and any(slot.need_state().suspended for slot in long)
+        if not self._uneven:
+            self._shorter_next = True
+            return long
+        turn = shorter if self._shorter_next else [slot for slot in long if slot not in shorter]
+        self._shorter_next = not self._shorter_next
+        return turn
+
     def turn_is_over(self, seconds: float, arrivals: bool) -> bool:
         """Whether the latest batch should pause, after so many seconds of its sweep."""
-        return self._long and (self._contested or arrivals) and seconds > self._turn
+        return self._long and (self._contested or self._uneven or arrivals) and seconds > self._turn
 
     def observe(self, sweep: Sweep) -> None:
         if self._long:

@@ -16,6 +16,7 @@ from k3tui import (
     K3Error,
     Message,
     Model,
+    Progress,
     Prompted,
     Sampling,
     Scheduler,
@@ -149,6 +150,26 @@ def test_a_long_prompt_takes_turns_with_a_reply(k3, lockstep, monkeypatch):
         widest = max(widest, getattr(event, "positions", 0))
     assert [outcome(reply), outcome(prompt)] == expected
     assert meanwhile >= 5 and widest == len(LONG) * 10
+
+
+def test_a_short_prompt_does_not_wait_for_a_far_longer_one(k3, lockstep, monkeypatch):
+    monkeypatch.setattr(batching, "TURN_SECONDS", 1e-6)
+    monkeypatch.setattr(Model, "predict_seconds", lambda _, count, context=0: count)
+
+    def two():
+        prompts = (LONG * 10, (LONG * 2)[::-1])
+        return [Job(k3, ids, max_tokens=1, stop_ids=()) for ids in prompts]
+
+    expected, (long, short), scheduler = alone(two()), two(), Scheduler(k3, drafts=0)
+    scheduler.submit(long)
+    arriving, meanwhile = [short], 0
+    for event in scheduler.run():
+        if isinstance(event, Progress) and arriving and event.fraction > 0:
+            scheduler.submit(arriving.pop())
+        if isinstance(event, Sweep):
+            meanwhile += all(job.state and job.state.suspended for job in (long, short))
+    assert [outcome(long), outcome(short)] == expected
+    assert meanwhile >= 3
 
 
 def test_closing_at_any_event_loses_none(demo):

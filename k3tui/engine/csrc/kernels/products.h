@@ -318,6 +318,7 @@ static TARGET float spin(int rounds) {
     enum { SUMS = SPIN_SUMS / LANES };
     vector sums[SUMS];
     UNROLL (i, SUMS) sums[i] = splat((float)(i + 3));
+    UNROLL (i, SUMS) SETTLE(sums[i]); /* or clang sees that they never change, and drops the loop */
     for (int round = 0; round < rounds; round += STACKED)
         UNROLL (i, SUMS) sums[i] = fused(sums[i], splat(0x1p-30f), sums[i]);
     UNROLL (i, SUMS) SETTLE(sums[i]);

@@ -1,5 +1,6 @@
 """The tests that cannot run on Windows or under Wine, each by its name and with the reason."""
 
+import ctypes
 import tempfile
 from pathlib import Path
 
@@ -27,6 +28,9 @@ _NOT_ON_WINDOWS = {
     "it counts descriptors": ["test_switching_presets_leaks_no_files_or_threads"],
     "Windows' paths are always Unicode": ["test_a_record_keeps_a_path_that_is_not_utf_8"],
 }
+_NOT_UNDER_WINE = {
+    "test_a_job_that_cannot_fit_fails_alone": "Wine's own libraries take much of its 200 MB",
+}
 _NEED_SYMBOLIC_LINKS = [
     "test_the_model_s_files_are_no_outputs",
     "test_a_model_in_the_hugging_face_cache_needs_no_network",
@@ -53,6 +57,8 @@ def skip_what_cannot_run(items):
     if not WINDOWS:
         return
     reasons = {name: reason for reason, names in _NOT_ON_WINDOWS.items() for name in names}
+    if hasattr(ctypes.windll.ntdll, "wine_get_version"):
+        reasons |= _NOT_UNDER_WINE
     if not has_symbolic_links():
         reasons |= dict.fromkeys(_NEED_SYMBOLIC_LINKS, "symbolic links cannot be made here")
     for item in items:

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,6 +21,7 @@ from k3tui.config import remember
 from k3tui.engine.native import kernel_sets
 from k3tui.engine.perf import probes
 from k3tui.errors import OutputError
+from k3tui.screens.editor import edit_externally
 from k3tui.system import wsl
 
 on_windows = pytest.mark.skipif(not WINDOWS, reason="it is about Windows")
@@ -167,6 +168,13 @@ def test_quoted_arguments_reach_a_command_as_they_were():
     command = system.quote(sys.executable, "echo.py", *arguments)
     assert subprocess.check_output(command, shell=True, text=True).strip() == ascii(arguments)
     assert system.split_command(system.quote(sys.executable, ODD)) == [sys.executable, ODD]
+
+
+def test_an_editor_s_command_may_have_paths_with_spaces(monkeypatch):
+    editor = Path(f"{ODD}.py").absolute()
+    editor.write_text("import sys\nopen(sys.argv[1], 'ab').write(b'\\r\\nmore\\r\\n')")
+    monkeypatch.setenv("EDITOR", system.quote(sys.executable, editor))
+    assert edit_externally(SimpleNamespace(suspend=nullcontext), "灯\n塔") == "灯\n塔\nmore"
 
 
 def test_a_stamp_shows_a_write_whose_time_was_set_back():

@@ -21,6 +21,7 @@ file_stamp = _system.file_stamp
 read_at = _system.read_at
 sync_descriptor = _system.sync_descriptor
 sync = _system.sync
+reader_of = _system.reader_of
 is_descriptor_path = _system.is_descriptor_path
 spare_descriptors = _system.spare_descriptors
 allow_holes = _system.allow_holes

@@ -89,6 +89,16 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def reader_of(paths: set[str]) -> str | None:
+    """Names a process that may be k3tui, and has one of these files open. The paths are real."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            is_python = "python" in Path(process.exe()).name.lower()
+            if is_python and any(file.path in paths for file in process.open_files()):
+                return f"Process {process.pid}"
+    return None
+
+
 def is_descriptor_path(path: Path) -> bool:
     """Whether a path names an open descriptor, as a shell's `>(command)` does."""
     return path.absolute().parent.resolve() == _DESCRIPTOR_FOLDER.resolve()

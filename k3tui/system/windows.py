@@ -149,6 +149,21 @@ def sync(path: Path) -> None:
         win32.FlushFileBuffers(handle)
 
 
+def _is_open_elsewhere(path: str | Path, sharing: int) -> bool:
+    """Whether anybody has a file open in a way that `sharing` does not allow."""
+    arguments = str(path), win32.GENERIC_READ, sharing, None, win32.OPEN_EXISTING, 0, None
+    try:
+        win32.CloseHandle(win32.CreateFileW(*arguments))
+    except OSError as error:
+        return error.winerror == win32.ERROR_SHARING_VIOLATION
+    return False
+
+
+def reader_of(paths: set[str]) -> str | None:
+    """Listing another process's files can hang, so it finds only that there is one."""
+    return "Another program" if any(_is_open_elsewhere(path, 0) for path in paths) else None
+
+
 def is_descriptor_path(path: Path) -> bool:
     """Named pipes and devices, such as NUL, are the nearest thing."""
     return os.path.abspath(path).startswith("\\\\.\\")  # noqa: PTH100 (only it knows devices)
@@ -206,13 +221,7 @@ def close_locked(descriptor: int) -> None:
 
 def awaits_heir(path: Path) -> bool:
     """The heir has the file open for writing from its start, as no mere observer does."""
-    sharing = _SHARE_ALL & ~win32.FILE_SHARE_WRITE
-    arguments = str(path), win32.GENERIC_READ, sharing, None, win32.OPEN_EXISTING, 0, None
-    try:
-        win32.CloseHandle(win32.CreateFileW(*arguments))
-    except OSError as error:
-        return error.winerror == win32.ERROR_SHARING_VIOLATION
-    return False
+    return _is_open_elsewhere(path, _SHARE_ALL & ~win32.FILE_SHARE_WRITE)
 
 
 # ---- The page cache ----

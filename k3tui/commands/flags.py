@@ -272,7 +272,7 @@ _RUN = Command(
 )
 
 _SERVE = Command(
-    "serve the model to OpenAI-compatible clients",
+    "serve the model over HTTP, with the APIs of OpenAI and Anthropic",
     *_model(),
     *_LISTENING,
     _switch("--allow-control", "read control tokens in the prompts of /v1/completions"),

@@ -35,7 +35,7 @@ class HelpScreen(Dialog[None]):
     def body(self) -> Iterable[Widget]:
         commands = [(each.label, f"{each.usage:16} {each.meaning}") for each in self._commands]
         lines = [
-            *(_line(*row, width=11) for row in [*_TYPING, *_APP, ("", ""), *commands, ("", "")]),
+            *(_line(*row, width=12) for row in [*_TYPING, *_APP, ("", ""), *commands, ("", "")]),
             *(_line(*row, width=16) for row in LEGEND),
         ]
         yield VerticalScroll(Static(Content("\n").join(lines)), id="message")

@@ -49,7 +49,7 @@ def _excerpt(line: str, search: str) -> Content:
     before = line[:start].lstrip()
     if len(before) > _EXCERPT_BEFORE:
         before = f"…{before[-_EXCERPT_BEFORE:]}"
-    found = plain(line[start:end], "bold $text-warning")
+    found = plain(line[start:end], "bold underline")
     excerpt = plain(before) + found + plain(line[end : end + _EXCERPT])
     return excerpt.truncate(_EXCERPT, ellipsis=True)
 

@@ -74,6 +74,7 @@ class Stage:
         monkeypatch.setattr("k3tui.widgets.load.LoadMeter.busy_share", lambda _: 0)
         monkeypatch.setattr(Summary, "when", "2026-01-01 09:00")
         monkeypatch.setattr("k3tui.sessions.conversation.new_seed", count(2).__next__)
+        monkeypatch.setattr("k3tui.widgets.notices.Notices._count_down", lambda _: None)
         clock = SimpleNamespace(
             monotonic=lambda: self.seconds,
             time=lambda: 9 * 3600 + self.seconds,

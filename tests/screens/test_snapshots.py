@@ -93,15 +93,25 @@ class Actor:
         await sees(self.pilot, "4 · 12 tokens")
 
     async def failed(self):
-        self.main.load("/no/such/model")
+        self.main.switcher.load("/no/such/model")
         await idle(self.pilot)
+
+    async def serving(self):
+        await self.chat()
+        url = "http://127.0.0.1:8080/v1"
+        self.monkeypatch.setattr("k3tui.server.embedded.url_of", lambda _: url)
+        self.controller.change(system_prompts={"brief": "Be brief.", "poet": "Answer in rhyme."})
+        await self.main.run_action("serve('0')")
+        await sees(self.pilot, "Serving at")
 
     async def settle(self):
         main = self.main
         await self.pilot.pause()
         await until(self.pilot, lambda: not any(w.group == "estimate" for w in main.app.workers))
         main.redraw()
-        await until(self.pilot, lambda: main.busy or main._cost == main.cost_of(main.prompt.value))
+        draft = main.prompt.value
+        cost = "" if main._names_command(draft) else main.cost_of(draft)
+        await until(self.pilot, lambda: main.busy or main._cost == cost)
         model = self.controller.model
         await until(self.pilot, lambda: main.busy or not model or model.engine.status().idle)
         main.tick()
@@ -119,6 +129,7 @@ class Actor:
             await self.settle()
 
     async def picture(self, keys):
+        draft = self.main.prompt.value
         if keys:
             await self.pilot.press(*keys)
             await self.settle()
@@ -129,6 +140,8 @@ class Actor:
         svg = self.pilot.app.export_screenshot(simplify=True)
         if keys:
             await self.pilot.press("escape")
+            if self.main.prompt.value != draft:
+                self.main.prompt.set_value(draft)
             await self.settle()
         return svg
 
@@ -152,6 +165,15 @@ SCENES = {
         {"sessions": "f4", "turns": "ctrl+t", "edit": "ctrl+t e", "alternatives": "ctrl+l left"},
     ),
     "chat": Scene(Actor.chat, {"reply": "", "copy": "f7"}),
+    "serving": Scene(
+        Actor.serving,
+        {
+            "commands": "/ s",
+            "system": "/ s y s t e m enter",
+            "settings": "f5",
+            "match": "f4 f o x e s",
+        },
+    ),
     "light": Scene(Actor.tinted, {"search": "ctrl+f ctrl+u h e"}, theme="k3-light"),
     "several": Scene(Actor.several, {"sidebar": "", "queue": "ctrl+u"}),
     "variants": Scene(Actor.variants, {"four": ""}),

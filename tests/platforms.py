@@ -1,4 +1,4 @@
-"""The tests that cannot run on Windows or under Wine, each by its name and with the reason."""
+"""Fits the suite to Windows, and names each test that cannot run there or under Wine."""
 
 import ctypes
 import tempfile
@@ -6,6 +6,11 @@ from pathlib import Path
 
 import pytest
 from helpers import WINDOWS
+
+if WINDOWS:
+    import windows
+
+    windows.let_pilots_wait()
 
 # They import modules that only POSIX has.
 POSIX_MODULES = ["test_terminal.py", "test_syncing.py", "test_drives.py"]
@@ -19,17 +24,27 @@ _NOT_ON_WINDOWS = {
     ],
     "Windows has no such device": [
         "test_a_redirected_stream_is_added_to[/dev/stdout]",
+        "test_jobs_are_saved_when_a_result_cannot_be_written",
+        "test_a_full_disk_under_stdout_still_saves_the_state",
         "test_an_export_adds_to_a_stream_and_keeps_a_file_private",
         "test_bad_input_is_explained_before_anything_runs[--prompt-file /dev/zero-2-over the limit of 8 MB]",  # noqa: E501
     ],
     "Windows forbids its folder's name": ["test_everyone_s_text_stays_text"],
+    "`truncate` would fill the drive with zeros": ["test_qwen3_32b_streams_on_a_laptop"],
     "Windows has no fork": ["test_a_forked_child_is_told_to_open_its_own_model"],
+    "a backslash is no escape there": [
+        r"test_a_mention_is_found_however_it_is_typed[Read @ferry\\ times.txt now-expected1]",
+        r"test_a_mention_is_found_however_it_is_typed[@my\\ docs/a\\ b.md-expected3]",
+        r"test_a_mention_is_found_however_it_is_typed[@it\\'s\\ \\(1\\).txt-expected4]",
+    ],
     "Windows has no sed": ["test_the_editor"],
     "it counts descriptors": ["test_switching_presets_leaks_no_files_or_threads"],
     "Windows' paths are always Unicode": ["test_a_record_keeps_a_path_that_is_not_utf_8"],
 }
 _NOT_UNDER_WINE = {
     "test_a_job_that_cannot_fit_fails_alone": "Wine's own libraries take much of its 200 MB",
+    "test_a_hundred_alternatives_for_each_token_stay_in_the_budget": "Wine takes much of 150 MB",
+    "test_the_minimum_budget_that_is_named_works_and_holds": "each of Wine's threads takes 1 MB",
 }
 _NEED_SYMBOLIC_LINKS = [
     "test_the_model_s_files_are_no_outputs",
@@ -37,6 +52,7 @@ _NEED_SYMBOLIC_LINKS = [
     "test_a_part_of_a_model_in_the_cache_is_not_taken_for_all",
     "test_verify_uses_the_sums_that_hf_leaves[cache]",
     "test_another_revision_in_the_hugging_face_cache_is_not_fetched_again",
+    "test_shards_on_two_drives_get_a_ring_that_reaches_both",
     "test_a_folder_follows_no_link",
     "test_a_short_copy_serves_as_far_as_it_goes_and_a_link_is_no_copy",
     "test_only_our_own_download_is_deleted_and_not_while_it_is_needed",

@@ -124,3 +124,26 @@ def obey_user():
                 type_keys(text)
 
     threading.Thread(target=follow, args=[Path("keys")], daemon=True).start()
+
+
+def let_pilots_wait():
+    """Textual's pilot waits after a key until the process's CPU time stands still.
+
+    Here that time moves in ticks of 16 ms, so the pilot is given the event loop's busy time.
+    """
+    import asyncio
+
+    from textual import _wait
+
+    idle = 0.0
+
+    def select(proactor, timeout=None, select=asyncio.IocpProactor.select):
+        nonlocal idle
+        start = time.perf_counter()
+        events = select(proactor, timeout)
+        if threading.current_thread() is threading.main_thread():
+            idle += time.perf_counter() - start
+        return events
+
+    asyncio.IocpProactor.select = select
+    _wait.process_time = lambda: time.perf_counter() - idle

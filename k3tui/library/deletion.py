@@ -4,8 +4,6 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from k3tui.catalog import known, pack_location
 from k3tui.catalog.find import DEMO, could_download, download_folder, find_folder, weight_files
 from k3tui.catalog.pack_location import PACK_FOLDER, find_pack
@@ -24,6 +22,7 @@ from k3tui.reporter import ignore_progress
 from k3tui.running import running_processes
 from k3tui.sessions.processes import work_processes
 from k3tui.storage.mirror_records import forget_mirror, known_mirrors, managed_folder
+from k3tui.system import reader_of
 from k3tui.units import format_size
 
 _LOCK = "lock"
@@ -123,7 +122,7 @@ class Deletion:
         """Raises UsageError if a process, unfinished work or another model needs the files."""
         real = {os.path.realpath(path) for path in self._files if not path.is_symlink()}
         users = [str(each) for each in running_processes() if each.has_model(str(self.folder))]
-        user = users[0] if users else _reader_of(real)
+        user = users[0] if users else reader_of(real)
         if user:
             raise UsageError(
                 f"{user} is using {self.folder}.", "Close that, or open another model in it."
@@ -186,13 +185,3 @@ def _is_pack_of(checkpoint: Checkpoint, folder: Path) -> bool:
         identity = identity_of(checkpoint, ignore_progress)
         return compare_identities(packed_from, str(identity)) is Sameness.SAME
     return False
-
-
-def _reader_of(paths: set[str]) -> str | None:
-    """Names a Python process that has one of these files open: as a draft model, for example."""
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            is_python = "python" in Path(process.exe()).name.lower()
-            if is_python and any(file.path in paths for file in process.open_files()):
-                return f"Process {process.pid}"
-    return None

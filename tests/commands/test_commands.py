@@ -14,6 +14,7 @@ from k3tui.catalog import demo as demo_module
 from k3tui.catalog import speeds
 from k3tui.diagnostics import bench
 from k3tui.engine.presets import PRESETS
+from k3tui.system import allocated_bytes
 from k3tui.units import MB
 
 
@@ -28,7 +29,7 @@ def test_widening_leaves_the_demo_s_function_unchanged(demo):
     with Model(report=lambda _, fraction: fractions.append(fraction)) as wide:
         assert wide.engine.trunk.size > 20 * MB > 2 * demo.engine.trunk.size
         assert Outcome(wide).bits == Outcome(demo).bits
-        assert all(p.stat().st_blocks * 512 >= p.stat().st_size for p in wide.checkpoint.paths)
+        assert all(allocated_bytes(p) >= p.stat().st_size for p in wide.checkpoint.paths)
     assert (fractions[0], fractions[-1]) == (0, 1)
     assert sum(path.stat().st_size for path in DEMO.iterdir()) < 12 * MB
 

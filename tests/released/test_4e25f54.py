@@ -16,7 +16,6 @@ from serving import Served
 from vision_models import PLAIN
 
 from k3tui import Image, Job, Model, Sampling, generate
-from tools.terminal import Terminal
 
 RELEASE = DATA / "4e25f54"
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
@@ -173,7 +172,8 @@ def test_the_app_finishes_a_pending_reply_and_the_queue(released_home, altered, 
     def finished():
         return [turn["finish"] for turn in exported(cli)["turns"]] == ["length", "length"]
 
-    with closing(Terminal()) as terminal:
+    pseudo = pytest.importorskip("tools.terminal", reason="it needs a pseudo-terminal")
+    with closing(pseudo.Terminal()) as terminal:
         terminal.wait(finished)
     session = exported(cli)
     assert session["queued"] == []
@@ -283,7 +283,8 @@ def mirror(home, tmp_path):
     records = home / "data/mirrors" / record.parent.name
     records.mkdir(parents=True)
     name = hashlib.sha256(bytes(drive)).hexdigest()[:16]  # as the release names it
-    (records / f"{name}.json").write_text(record.read_text().replace("/drive", str(drive)))
+    text = record.read_text().replace("/drive", json.dumps(str(drive))[1:-1])
+    (records / f"{name}.json").write_text(text)
     return drive
 
 

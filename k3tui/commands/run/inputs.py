@@ -41,7 +41,8 @@ def input_paths(args: Namespace) -> list[tuple[str, Path]]:
 def _sources(args: Namespace) -> list[AttachmentSource]:
     stdin = AttachmentSource("Standard input", Path("-"))
     return [
-        stdin if path == stdin.path else AttachmentSource.parse(str(path)) for path in args.file
+        stdin if path == stdin.path else AttachmentSource.parse(path.as_posix())
+        for path in args.file
     ]
 
 

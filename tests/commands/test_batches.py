@@ -75,7 +75,9 @@ def test_a_restart_skips_what_is_done_and_repairs_a_torn_line(cli, tmp_path):
     (tmp_path / "results").write_bytes((tmp_path / "whole").read_bytes()[:-40])
     assert "6 of 7 jobs done already" in cli(*BATCH, "results").err
     assert results_in(tmp_path / "results") == results_in(tmp_path / "whole")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["jobs", "results", "whole"]
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert sorted(path.name for path in files) == ["jobs", "results", "whole"]
+    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["home"]
 
 
 def test_other_peoples_files_and_other_prompts_are_not_taken_for_results(cli, tmp_path):

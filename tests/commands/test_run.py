@@ -39,7 +39,7 @@ def test_ids_logits_and_json(cli, tmp_path):
 
 def test_nothing_is_written_unless_asked(cli, tmp_path):
     assert len(cli("run", K3, "--ids", IDS).out.split()) == 8
-    assert not list(tmp_path.iterdir())
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
 def test_gen_0_only_reads_the_prompt(result):

@@ -5,10 +5,9 @@ It uses none of k3tui's code, so that it can check k3tui's idea of each layout.
 
 import json
 import math
-import sys
 
 import numpy as np
-import pytest
+from platforms import skip_without_holes
 
 ITEM_BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F32": 4}
 UNREAD = ("mtp.", "model.visual.")
@@ -158,8 +157,7 @@ class Published:
 
 
 def write_sparse_file(path, tensors):
-    if sys.platform == "win32":
-        pytest.skip("on Windows, `truncate` would fill the drive with zeros")
+    skip_without_holes(path.parent)
     header = {}
     end = 0
     for name, dtype, shape in tensors:

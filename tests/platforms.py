@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from helpers import WINDOWS
 
+from k3tui.files import supports_sparse_files
+
 if WINDOWS:
     import windows
 
@@ -30,14 +32,13 @@ _NOT_ON_WINDOWS = {
         "test_bad_input_is_explained_before_anything_runs[--prompt-file /dev/zero-2-over the limit of 8 MB]",  # noqa: E501
     ],
     "Windows forbids its folder's name": ["test_everyone_s_text_stays_text"],
-    "`truncate` would fill the drive with zeros": ["test_qwen3_32b_streams_on_a_laptop"],
     "Windows has no fork": ["test_a_forked_child_is_told_to_open_its_own_model"],
     "a backslash is no escape there": [
         r"test_a_mention_is_found_however_it_is_typed[Read @ferry\\ times.txt now-expected1]",
         r"test_a_mention_is_found_however_it_is_typed[@my\\ docs/a\\ b.md-expected3]",
         r"test_a_mention_is_found_however_it_is_typed[@it\\'s\\ \\(1\\).txt-expected4]",
     ],
-    "Windows has no sed": ["test_the_editor"],
+    "Windows has no sed or bash": ["test_the_editor", "test_completion_for_bash"],
     "it counts descriptors": ["test_switching_presets_leaks_no_files_or_threads"],
     "Windows' paths are always Unicode": ["test_a_record_keeps_a_path_that_is_not_utf_8"],
 }
@@ -53,6 +54,10 @@ _NEED_SYMBOLIC_LINKS = [
     "test_verify_uses_the_sums_that_hf_leaves[cache]",
     "test_another_revision_in_the_hugging_face_cache_is_not_fetched_again",
     "test_shards_on_two_drives_get_a_ring_that_reaches_both",
+    "test_folders_that_work[hub_cache]",
+    "test_a_bad_shard_is_named[target is gone-run]",
+    "test_a_bad_shard_is_named[target is gone-verify]",
+    "test_what_cannot_be_seen_is_explained",
     "test_a_folder_follows_no_link",
     "test_a_short_copy_serves_as_far_as_it_goes_and_a_link_is_no_copy",
     "test_only_our_own_download_is_deleted_and_not_while_it_is_needed",
@@ -67,6 +72,12 @@ def has_symbolic_links():
         except OSError:
             return False
         return link.is_symlink()
+
+
+def skip_without_holes(folder):
+    """For a test that makes a huge file with `truncate`, which on Windows always writes zeros."""
+    if WINDOWS or not supports_sparse_files(folder):
+        pytest.skip("a file's holes would take room here, and fill the drive")
 
 
 def skip_what_cannot_run(items):

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import DEMO, IDS, K3, LINEAR, PROMPT, QWEN3, Outcome, spawn
+from platforms import skip_without_holes
 
 from k3tui import Budget, Job, Model, Token, generate, machine
 from k3tui.checkpoint import layout
@@ -154,6 +155,7 @@ def test_a_budget_of_the_wrong_type_says_how_to_write_one(k3):
 
 def test_qwen3_32b_streams_on_a_laptop(tmp_path):
     """The checkpoint's 65 GB are holes in a sparse file."""
+    skip_without_holes(tmp_path)
     config = json.loads((QWEN3 / "config.json").read_text()) | {
         "num_hidden_layers": 64,
         "hidden_size": 5120,

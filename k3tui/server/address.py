@@ -1,5 +1,6 @@
 """The socket on which the server listens."""
 
+import errno
 import ipaddress
 import socket
 
@@ -38,6 +39,8 @@ def listen(host: str, port: int, public: bool) -> socket.socket:
 
 def _reason(error: OSError | UnicodeError) -> str:
     """The system's message for an error, without the address that `create_server` adds."""
+    if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+        return "Address already in use"  # Windows' own words for this are obscure
     if isinstance(error, OSError) and error.strerror:
         return error.strerror.partition(" (while ")[0].rstrip(".")
     return str(error)

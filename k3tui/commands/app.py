@@ -15,7 +15,7 @@ from k3tui.errors import UsageError
 from k3tui.screens.controller import Controller
 from k3tui.server.address import listen
 from k3tui.sessions.processes import work_processes
-from k3tui.system import STOP_WORK, has_terminal, share_one_heap
+from k3tui.system import STOP_WORK, has_terminal
 from k3tui.text import printable
 from k3tui.units import plural
 
@@ -49,7 +49,6 @@ def main(args: Namespace) -> int:
 def _serve(controller: Controller, args: Namespace) -> None:
     from k3tui.server.access import Access  # Starlette is loaded only by an app that serves
 
-    share_one_heap()  # or what a large request took would count against the budget for good
     access = Access.from_options(args.api_key, args.host, *args.allow_host)
     controller.serve(listen(args.host, args.port, bool(access.key or args.no_api_key)), access)
 

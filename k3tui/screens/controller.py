@@ -25,6 +25,7 @@ from k3tui.sessions.session import Session
 from k3tui.sessions.store import SessionStore
 from k3tui.sessions.tabs import Tabs
 from k3tui.sessions.turns import Queued, Setup, context_length
+from k3tui.system import share_one_heap
 from k3tui.units import plural
 from k3tui.widgets.readings import Monitor
 
@@ -304,6 +305,7 @@ class Controller:
         """Serves the open model, or else the first that opens, until `stop_serving` or `close`."""
         from k3tui.server.embedded import EmbeddedServer  # uvicorn is slow to load
 
+        share_one_heap()  # or what a large request took would count against the budget for good
         self.server = EmbeddedServer(listener, access)
         self.server.follow(self.model, self.runner.worker)
         self.notices.append(f"Serving at {self.server.url} until this window closes.")

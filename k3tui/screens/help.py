@@ -14,7 +14,7 @@ from k3tui.widgets.panel import LEGEND
 _TYPING = [
     ("Enter", "Send, or queue. With nothing typed, continue the reply"),
     ("Ctrl+J", "A new line"),
-    ("@path, Tab", "Attach a file, a folder or an image, and complete its path"),
+    ("@path, Tab", "Attach a file, PDF, folder, glob or image, and complete it"),
     ("/name, Tab", "In a chat, run a command by its name, and complete it"),
     ("Up, Down", "Earlier prompts"),
     ("PgUp, PgDn", "Scroll"),

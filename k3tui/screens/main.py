@@ -17,9 +17,8 @@ from textual.screen import Screen
 from textual.widgets import OptionList, Static
 
 from k3tui.catalog.names import short_name
-from k3tui.chat.attachments import attach
 from k3tui.errors import K3Error, UsageError
-from k3tui.screens.alternatives import AlternativeScreen
+from k3tui.screens.branching import Brancher
 from k3tui.screens.commands import COMMANDS, HELP_HINT, SEARCH_HINTS, key_hints
 from k3tui.screens.controller import Controller
 from k3tui.screens.dial import DialScreen
@@ -36,13 +35,12 @@ from k3tui.screens.settings import SettingsScreen
 from k3tui.screens.slash import complete_command, describe_command, parse_command
 from k3tui.screens.switching import ModelSwitcher
 from k3tui.screens.system_prompts import SystemPromptScreen, resolve_system_prompt
-from k3tui.screens.turns import EditScreen, TurnScreen
-from k3tui.screens.variants import VARIANTS, VariantScreen
+from k3tui.screens.turns import TurnScreen
+from k3tui.screens.variants import VARIANTS
 from k3tui.sessions.context import ContextFullError
 from k3tui.sessions.conversation import resolve_thinking
-from k3tui.sessions.costs import branch_cost, edit_cost, message_cost, preview, reencode_cost
+from k3tui.sessions.costs import branch_cost, preview, reencode_cost
 from k3tui.sessions.deadline import format_deadline
-from k3tui.sessions.mentions import attached
 from k3tui.sessions.replies import LONG_SECONDS
 from k3tui.sessions.runner import (
     OpenSession,
@@ -140,6 +138,7 @@ class MainScreen(Screen[None]):
         self._first_model = model
         self.switcher = ModelSwitcher(self)
         self.sender = Sender(self)
+        self.brancher = Brancher(self)
         self._cost = ""  # of sending the draft, or why that would fail
         self._sendable = True
         self._redraw_scheduled = False
@@ -180,15 +179,16 @@ class MainScreen(Screen[None]):
         """Whether a model is loading, or the shown session has work in progress."""
         return bool(self.switcher.loading or self.sender.held) or self.controller.busy
 
-    def _require_idle(self) -> None:
+    def require_idle(self) -> None:
+        """Ends the running action with a notice, if a model is opening or a reply is running."""
         if self.switcher.loading:
             raise _BusyError("That must wait until the model has opened.")
         if self.controller.busy:
             raise _BusyError("That must wait until this session's reply ends. Esc stops it.")
 
-    async def _require_model(self) -> None:
+    async def require_model(self) -> None:
         """Opens the idle session's model, if it is not the one that is open."""
-        self._require_idle()
+        self.require_idle()
         if not await self.switcher.open_wanted():
             raise _BusyError(f"That needs {short_name(self.controller.model_name)} to be open.")
 
@@ -419,7 +419,7 @@ class MainScreen(Screen[None]):
         else:
             self.sender.send(event.text)
 
-    def _start_pending(self, opened: OpenSession | None = None) -> None:
+    def start_pending(self, opened: OpenSession | None = None) -> None:
         """Starts a session's pending replies, unless a model is loading. Default: the shown one."""
         opened = opened or self.controller.shown
         if opened.pending and not self.switcher.loading and opened in self.controller.startable():
@@ -436,13 +436,13 @@ class MainScreen(Screen[None]):
         """Starts the pending replies of every open session that is not waiting for its model."""
         for opened in self.controller.startable():
             if opened.busy:
-                self._start_pending(opened)
+                self.start_pending(opened)
         self.redraw()
 
-    def _generate(self, samples: int | None = None) -> None:
+    def generate(self, samples: int | None = None) -> None:
         """Requests a reply to the last turn, and starts it."""
         self.controller.conversation.request_reply(samples=samples)
-        self._start_pending()
+        self.start_pending()
 
     def stop(self, *sessions: OpenSession) -> None:
         """Stops these sessions' replies. Their queued prompts go back into their drafts."""
@@ -479,12 +479,12 @@ class MainScreen(Screen[None]):
         if self.controller.reply and turn.setup.chat and not turn.answer:
             self.controller.runner.answer_now(self.controller.shown)
         elif turn.thinking:  # it was stopped, or reached the token limit
-            await self._require_model()
+            await self.require_model()
             if not await self.sender.fit(partial(branch_cost, turn=turn, place=None)):
                 return
             self.controller.conversation.request_reply()
             self.controller.runner.answer_now(self.controller.shown)
-            self._start_pending()
+            self.start_pending()
         else:
             self.notify("The model is not reasoning.")
 
@@ -548,7 +548,7 @@ class MainScreen(Screen[None]):
         if model and not self.switcher.loading and model.files_changed():
             self.switcher.load(model.name)
         else:
-            self._start_pending(opened)
+            self.start_pending(opened)
 
     def _reply_finished(self, event: ReplyFinished) -> None:
         controller = self.controller
@@ -578,28 +578,28 @@ class MainScreen(Screen[None]):
 
     @_dialog_action
     async def action_retry(self) -> None:
-        await self._retry(self._prepare_to_branch())
+        await self.brancher.retry(self._prepare_to_branch())
 
     @_dialog_action
     async def action_retry_with(self, name: str = "") -> None:
-        await self._retry_with(self._last_turn(), name)
+        await self.brancher.retry_with(self._last_turn(), name)
 
     @_dialog_action
     async def action_variants(self) -> None:
         """Generates several replies side by side, or shows those that are in progress."""
         replies = self.controller.shown.replies
         if len(replies) > 1:
-            await self._compare([reply.turn for reply in replies])
-        elif await self._retry(self._prepare_to_branch(), VARIANTS):
-            await self._compare_branches(self._last_turn())
+            await self.brancher.compare([reply.turn for reply in replies])
+        elif await self.brancher.retry(self._prepare_to_branch(), VARIANTS):
+            await self.brancher.compare_branches(self._last_turn())
 
     @_dialog_action
     async def action_edit_reply(self) -> None:
-        await self._edit_reply(self._prepare_to_branch())
+        await self.brancher.edit_reply(self._prepare_to_branch())
 
     @_dialog_action
     async def action_alternatives(self) -> None:
-        await self._branch_at_token(self._last_turn())
+        await self.brancher.branch_at_token(self._last_turn())
 
     @_dialog_action
     async def action_copy(self) -> None:
@@ -609,12 +609,12 @@ class MainScreen(Screen[None]):
     async def action_turns(self) -> None:
         self._prepare_to_branch()
         actions: dict[str, Callable[[Turn], Awaitable[object]]] = {
-            "retry": self._retry,
-            "retry_with": self._retry_with,
-            "edit": self._edit_prompt,
-            "branch": self._branch_after,
-            "alternatives": self._branch_at_token,
-            "compare": self._compare_branches,
+            "retry": self.brancher.retry,
+            "retry_with": self.brancher.retry_with,
+            "edit": self.brancher.edit_prompt,
+            "branch": self.brancher.branch_after,
+            "alternatives": self.brancher.branch_at_token,
+            "compare": self.brancher.compare_branches,
             "copy": self._copy,
         }
         choice = await ask(self.app, TurnScreen(self.controller.session))
@@ -629,101 +629,8 @@ class MainScreen(Screen[None]):
 
     def _prepare_to_branch(self) -> Turn:
         """Returns the last turn of a session that must be idle."""
-        self._require_idle()
+        self.require_idle()
         return self._last_turn()
-
-    async def _retry(self, turn: Turn, samples: int | None = None) -> bool:
-        """Generates a turn's reply again. Returns False if the user declines its cost."""
-        await self._require_model()
-        cost = await self.sender.fit(partial(branch_cost, turn=turn))
-        if not cost:
-            return False
-        controller = self.controller
-        question = None
-        if cost.new > 1 and turn.model not in ("", controller.model_name):
-            name = short_name(controller.model_name)
-            message = f"{name} must first read the conversation: {cost}."
-            question = ConfirmDialog(f"Retry with {name}", message, "Retry")
-        elif cost.new > 1:
-            message = f"No State is saved at the end of that prompt, so it costs {cost}."
-            question = ConfirmDialog("A recompute", message, "Retry")
-        if not await self.sender.agree(cost, question, samples):
-            return False
-        controller.conversation.retry(turn)
-        self._generate(samples)
-        return True
-
-    async def _retry_with(self, turn: Turn, name: str = "") -> None:
-        await self.switcher.switch(name, "Retry with", partial(self._retry, turn))
-
-    async def _edit_prompt(self, turn: Turn) -> None:
-        await self._require_model()
-        cost = partial(self.cost_of, instead_of=turn)
-        text = await ask(self.app, EditScreen("Edit: this starts a new branch", turn.typed, cost))
-        if text:
-            self.prompt.sent_prompts.append(text)
-            files = await asyncio.to_thread(attached, text, turn.files)
-            conversation = self.controller.conversation
-            images, setup = conversation.images_in(text, turn), conversation.setup_like(turn)
-            whole = attach(text, [files])
-            costing = partial(message_cost, text=whole, setup=setup, instead_of=turn, images=images)
-            prefill = await self.sender.fit(costing, slow=True)
-            if prefill and await self.sender.agree(prefill, None):
-                self.controller.conversation.say(text, setup, turn.seed, turn, files, images)
-                self._generate()
-
-    async def _edit_reply(self, turn: Turn) -> None:
-        await self._require_model()
-        conversation = self.controller.conversation
-        reply = turn.answer or turn.reasoning
-        if not reply:
-            raise UsageError("That reply has no text yet. Press Enter to begin it.")
-        heading = "Edit the reply: it goes on from your text, as a new branch"
-        cost = partial(edit_cost, conversation, turn)
-        text = await ask(self.app, EditScreen(heading, reply, cost))
-        if text and await self.sender.fit(partial(edit_cost, turn=turn, text=text)):
-            self.controller.conversation.edit_reply(turn, text)
-            self._generate()
-
-    async def _branch_after(self, turn: Turn) -> None:
-        self.controller.session.go_to(turn.id)
-
-    async def _branch_at_token(self, turn: Turn) -> None:
-        """Lets the user replace one token of a reply, and generates the rest from there."""
-        if self.controller.wanted_model():
-            await self._require_model()
-        conversation = self.controller.conversation
-        if not turn.tokens:
-            raise UsageError("That reply has no token yet. Press Enter to begin it.")
-        if not conversation.composer.is_own(turn):
-            raise UsageError("That reply has another model's tokens. Choose that model with F6.")
-        chosen = await ask(self.app, AlternativeScreen(conversation, turn))
-        if chosen:
-            self._require_idle()
-            conversation.branch_at_token(turn, *chosen)
-            if conversation.session.path[-1].finish != "stop":
-                self._generate()
-
-    async def _compare_branches(self, turn: Turn) -> None:
-        """Compares a turn with its later siblings, and with earlier ones if there is room."""
-        if len(turn.siblings) < 2:
-            raise UsageError("That turn has no other branch. Ctrl+X generates four.")
-        end = turn.siblings.index(turn.id) + VARIANTS
-        ids = turn.siblings[:end][-VARIANTS:]
-        await self._compare([self.controller.session.turn(id_) for id_ in ids])
-
-    async def _compare(self, turns: list[Turn]) -> None:
-        """Shows turns side by side. If the user chooses one, follows it and stops the others."""
-        controller = self.controller
-        shown = controller.shown
-        with controller.holding_queue():  # queued prompts are to follow the chosen turn
-            chosen = await ask(self.app, VariantScreen(shown, turns))
-            if chosen:
-                shown.session.follow(chosen.id)
-                for reply in shown.replies:
-                    if reply.turn is not chosen:
-                        controller.runner.cancel_reply(reply)
-        self._start_pending()
 
     async def _copy(self, turn: Turn) -> None:
         """Copies a turn's answer, or the block of code in it that the user chooses."""
@@ -847,7 +754,7 @@ class MainScreen(Screen[None]):
             self.start_session(mode)
         controller.change_session_settings(**changes)
         if prompt_changes and controller.session.path and controller.setup.chat:
-            await self._require_model()
+            await self.require_model()
             setup = replace(controller.conversation.setup, **prompt_changes)
             if setup.thinking:
                 setup = replace(setup, thinking=resolve_thinking(setup.thinking, controller.model))

@@ -121,6 +121,8 @@ def test_pictures(snapshot, monkeypatch):
             await pilot.resize_terminal(width, height)
             await until(pilot, lambda: main.prompt.size.width < width == main.size.width)  # noqa: B023
             await until(pilot, lambda: not main.app.workers)
+            await until(pilot, lambda: main._cost == main.cost_of(main.prompt.value))
+            await until(pilot, lambda: main.controller.model.engine.status().idle)
             main.tick()
             await pilot.pause()
             taken[f"{name}-{width}x{height}"] = pilot.app.export_screenshot(simplify=True)

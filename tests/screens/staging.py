@@ -109,6 +109,7 @@ class Stage:
         monkeypatch.setattr(Engine, "sweep", sweep)
         monkeypatch.setattr(Engine, "status", status)
         monkeypatch.setattr(Engine, "_progress", lambda _: None)
+        monkeypatch.setattr(Engine, "_preload_more", lambda *_: None)  # it reads at its own pace
         monkeypatch.setattr(Speculator, "add_drafts", lambda *_: ())
 
     def _sample_every_sweep(self, monkeypatch):

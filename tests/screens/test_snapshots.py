@@ -58,6 +58,7 @@ class Actor:
 
     async def continued(self):
         await send(self.pilot, "Once upon a time")
+        await self.settle()
         await send(self.pilot, " The wolf")
         self.main.prompt.set_value(" So the")
 
@@ -87,6 +88,7 @@ class Actor:
 
     async def variants(self):
         await send(self.pilot, "Once upon a time")
+        await self.settle()  # the panel's samples depend on whether it has seen the model idle
         await self.pilot.press("ctrl+x")
         await until(self.pilot, lambda: len(self.controller.session.path[0].siblings) == 5)
         await idle(self.pilot)

@@ -138,7 +138,7 @@ def test_library_scenes(snapshot, monkeypatch):
             taken[f"{name}-{width}x{height}"] = pilot.app.export_screenshot(simplify=True)
 
         engine = main.controller.model.engine
-        await until(pilot, lambda: engine.status().pinned_bytes == engine.plan.pinned_bytes)
+        await until(pilot, lambda: engine.status().idle)
         main.tick()  # so that the panel behind the dialog is always the same
         await take("table", "43 ms", "f6")
         assert isinstance(pilot.app.screen, LibraryScreen)

@@ -1,6 +1,5 @@
 """Retrying, editing and comparing turns. Each makes or chooses a branch, and keeps the others."""
 
-import asyncio
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,6 +8,7 @@ from k3tui.chat.attachments import attach
 from k3tui.errors import UsageError
 from k3tui.screens.alternatives import AlternativeScreen
 from k3tui.screens.dialogs import ConfirmDialog, ask
+from k3tui.screens.sending import is_slow
 from k3tui.screens.turns import EditScreen
 from k3tui.screens.variants import VARIANTS, VariantScreen
 from k3tui.sessions.costs import branch_cost, edit_cost, message_cost
@@ -57,14 +57,15 @@ class Brancher:
             self._screen.app, EditScreen("Edit: this starts a new branch", turn.typed, cost)
         )
         if text:
+            sender = self._screen.sender
             self._screen.prompt.sent_prompts.append(text)
-            files = await asyncio.to_thread(attached, text, turn.files)
+            files = await sender.compute(partial(attached, text, turn.files), slow=is_slow(text))
             conversation = self._controller.conversation
             images, setup = conversation.images_in(text, turn), conversation.setup_like(turn)
             whole = attach(text, [files])
             costing = partial(message_cost, text=whole, setup=setup, instead_of=turn, images=images)
-            prefill = await self._screen.sender.fit(costing, slow=True)
-            if prefill and await self._screen.sender.agree(prefill, None):
+            prefill = await sender.fit(costing, slow=is_slow(whole))
+            if prefill and await sender.agree(prefill, None):
                 self._controller.conversation.say(text, setup, turn.seed, turn, files, images)
                 self._screen.generate()
 

@@ -139,7 +139,9 @@ class DialScreen(Dialog[None]):
 
     def _make_room(self, wanted: bool) -> None:
         """Moves the end of the transcript above the dial, or back, in the frame that shows that."""
-        self.app.screen_stack[0].set_class(wanted, "-dialling")
+        main = self.app.screen_stack[0]
+        main.set_class(wanted, "-dialling")
+        main.refresh(layout=True)  # the prompt box's own request could come a frame late
 
     # ---- Drawing ----
 

@@ -177,7 +177,8 @@ class MainScreen(Screen[None]):
     @property
     def busy(self) -> bool:
         """Whether a model is loading, or the shown session has work in progress."""
-        return bool(self.switcher.loading or self.sender.held) or self.controller.busy
+        sending = self.sender.held or self.sender.reading
+        return bool(self.switcher.loading or sending) or self.controller.busy
 
     def require_idle(self) -> None:
         """Ends the running action with a notice, if a model is opening or a reply is running."""

@@ -72,7 +72,7 @@ class Sender:
         session = controller.session
         if not text and (session.pending or not session.path):
             return False
-        prompt = await self._compute(partial(controller.read_prompt, text), slow=_is_slow(text))
+        prompt = await self.compute(partial(controller.read_prompt, text), slow=is_slow(text))
         wanted = controller.wanted_model()
         if not (switcher.loading or wanted):
             if not await self.approve(prompt):
@@ -111,7 +111,7 @@ class Sender:
     async def replace(self, prompt: Queued, text: str) -> None:
         """Gives a queued or refused prompt another text, if that fits. It keeps its place."""
         read = partial(self._controller.read_prompt, text, prompt)
-        edited = await self._compute(read, slow=_is_slow(text))
+        edited = await self.compute(read, slow=is_slow(text))
         if self._controller.wanted_model() or await self.approve(edited):
             self._controller.enqueue(edited)
 
@@ -119,7 +119,8 @@ class Sender:
         box = self._screen.prompt
         box.set_value("\n".join(filter(None, [text, box.value])))
 
-    async def _compute(self, function: Callable[[], T], *, slow: bool) -> T:
+    async def compute(self, function: Callable[[], T], *, slow: bool) -> T:
+        """Calls a function that reads or encodes a prompt: in a thread, if it is `slow`."""
         if not slow:
             return function()
         self.reading = True
@@ -135,7 +136,7 @@ class Sender:
         session = self._controller.session
         ahead = [each for each in session.queue if not prompt.id or each.id < prompt.id]
         costing = partial(queued_cost, prompt=prompt, ahead=ahead)
-        cost = await self.fit(costing, slow=_is_slow(prompt.text))
+        cost = await self.fit(costing, slow=is_slow(prompt.text))
         if not cost:
             return False
         if ahead or session.pending_replies:
@@ -149,10 +150,10 @@ class Sender:
         """What a change costs. At a full context, None unless the user lets the oldest turns go."""
         conversation = self._controller.conversation
         try:
-            return await self._compute(partial(costing, conversation), slow=slow)
+            return await self.compute(partial(costing, conversation), slow=slow)
         except ContextFullError as error:
             full = str(error)
-        cost = await self._compute(partial(costing, conversation.dropping_oldest()), slow=True)
+        cost = await self.compute(partial(costing, conversation.dropping_oldest()), slow=True)
         turns = "the oldest turns"
         if cost.dropped > conversation.composer.dropped(conversation.session.path):
             turns = f"the first {plural(cost.dropped, 'turn')}: {cost}"
@@ -176,6 +177,6 @@ class Sender:
         return not question or bool(await ask(app, question))
 
 
-def _is_slow(text: str) -> bool:
+def is_slow(text: str) -> bool:
     """Whether a prompt is long, or may attach something that is."""
     return len(text) > _SHORT_TEXT or "@" in text

@@ -56,7 +56,7 @@ def test_granite_has_the_same_bits_in_700_mb_as_with_everything_in_memory(granit
     with Model(granite) as model:
         outcome = Outcome(model, case["prompt_ids"], 12)
         plan = model.engine.plan
-    assert plan.pinned_layers == 24 and set(plan.cached_experts) == {32}
+    assert plan.pinned_layers == 24 and plan.cached_experts == 24 * 32
     assert np.load("logits.npy").tobytes() == outcome.bits
     assert result["logits_hash"] == outcome.job.logits_hash
 

@@ -128,6 +128,15 @@ def test_stop_leaves_a_window_open(start, cli):
     terminal.wait_for("Stopped. Enter continues.")
 
 
+# The letters of what the app itself may write in the pane's rows: a hint, and notices.
+OWN_WORDS = [
+    "Entercontinues",
+    "ReplayingpositionsfromthenearestsavedstateatThetextisallhere",
+    "ReplayingpositionsfromthestartThetextisallhere",
+    "Quitorclosetheterminalandthisgoesonktuistatusfollowsit",
+]
+
+
 @pytest.mark.slow
 def test_every_token_that_was_shown_survives_kills(start, demo, rounds):
     dice, terminal, counts = random.Random(0), begin(start), []
@@ -141,7 +150,8 @@ def test_every_token_that_was_shown_survives_kills(start, demo, rounds):
         # The kill may tear the last frame, so each line is looked for alone.
         for line in terminal.lines[PANE[0]]:
             letters = "".join(c for c in line[PANE[1]].split("▌")[0] if c.isascii() and c.isalnum())
-            assert letters in stored_text() or letters in "Entercontinues", line
+            is_ours = any("".join(filter(str.isalpha, letters)) in words for words in OWN_WORDS)
+            assert letters in stored_text() or is_ours, line
         counts.append(len(stored().tokens))
         if kill < kills - 1:
             terminal = start("--continue")

@@ -41,7 +41,7 @@ def running_processes() -> list[RunningProcess]:
     found = []
     for path in sorted(_folder().glob("*.json")):
         if not is_locked(path.with_suffix(".lock")):
-            _remove(path)
+            remove_record(path)
             continue
         with suppress(RecordError):
             if record := read_record(path, RunningProcess):
@@ -64,7 +64,7 @@ class Registration:
             for other in others[:1]
         ]
         self._record = RunningProcess(pid=os.getpid(), command=command, model=model)
-        self._path = _folder() / f"{time.time():.0f}-{uuid.uuid4().hex[:8]}.json"
+        self._path = new_record_path(_folder())
         self._lock: FileLock | None = None
         self._published_at = 0.0
         with suppress(K3Error, OSError):
@@ -92,14 +92,20 @@ class Registration:
         lock, self._lock = self._lock, None
         if lock:
             lock.release()
-            _remove(self._path)
+            remove_record(self._path)
 
 
 def _folder() -> Path:
     return data_dir() / "running"
 
 
-def _remove(record: Path) -> None:
+def new_record_path(folder: Path) -> Path:
+    """An unused path for a process's record. Such paths sort by age."""
+    return folder / f"{time.time():.0f}-{uuid.uuid4().hex[:8]}.json"
+
+
+def remove_record(record: Path) -> None:
+    """Deletes a process's record, its lock file, and any record that a kill left half written."""
     for suffix in (".json", ".lock", ".new"):
         with suppress(OSError):
             record.with_suffix(suffix).unlink()

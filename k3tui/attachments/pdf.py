@@ -18,6 +18,7 @@ from typing import Any
 
 from k3tui.attachments.sources import MAX_ATTACHMENT_BYTES, Range
 from k3tui.chat.attachments import LEFT_OUT, Attachment
+from k3tui.checkpoint.file_sums import Stamp
 from k3tui.errors import UsageError
 from k3tui.units import MB, format_size, plural
 
@@ -103,7 +104,7 @@ def _extract(path: Path, name: str, pages: Range) -> dict[str, Any]:
     """What `pdf_pages.py` finds in a file. It runs once for as long as the file is unchanged."""
     try:
         with path.open("rb") as file:
-            status = os.fstat(file.fileno())
+            stamp = Stamp.of(path)
             start = file.read(1024)
     except OSError as error:
         raise UsageError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
@@ -111,9 +112,8 @@ def _extract(path: Path, name: str, pages: Range) -> dict[str, Any]:
         raise UsageError(
             f"{name} is not a PDF, whatever its name says. Fetch it again, or rename it."
         )
-    if status.st_size > MAX_PDF_BYTES:
+    if stamp.size > MAX_PDF_BYTES:
         raise UsageError(f"{name} is over the limit of {format_size(MAX_PDF_BYTES)}. Split it.")
-    stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return _extraction(path.absolute(), pages, stamp).result(name)
 
 
@@ -153,5 +153,5 @@ class _Extraction:
 
 
 @lru_cache(32)
-def _extraction(path: Path, pages: Range, stamp: tuple[int, ...]) -> _Extraction:
+def _extraction(path: Path, pages: Range, stamp: Stamp) -> _Extraction:
     return _Extraction(path, pages)

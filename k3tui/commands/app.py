@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from k3tui.app import K3App
-from k3tui.catalog.find import DEMO, find_folder
+from k3tui.catalog.names import full_name
 from k3tui.commands.shared.opening import model_options
 from k3tui.config import load_settings
 from k3tui.errors import UsageError
@@ -22,7 +22,7 @@ from k3tui.units import plural
 
 def main(args: Namespace) -> int:
     settings, options = load_settings(), model_options(args)
-    name = args.model and (DEMO if args.model == DEMO else str(find_folder(args.model).absolute()))
+    name = args.model and full_name(args.model)
     if not (has_terminal() and sys.stderr.isatty()):
         raise UsageError("The app needs a terminal. In a script, use `k3tui run`.")
     signal.signal(STOP_WORK, signal.SIG_IGN)  # until the app can act on it

@@ -65,7 +65,8 @@ def main(args: Namespace) -> int:
                 url = url_of(listener)
                 console.note(f"{info.headline(model)}\nServing {name} at {url}")
                 while not stop.is_set():  # `wait` takes a lock that the signal handler needs
-                    console.publish(describe_server(url, server.clients()))
+                    if console.needs_publishing:
+                        console.publish(describe_server(url, server.clients()))
                     time.sleep(_POLL_SECONDS)
                 worker.close()  # while clients can still be told that their jobs were saved
         console.note(f"Stopped by {stop.reason}.")

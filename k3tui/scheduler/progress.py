@@ -68,6 +68,13 @@ class JobProgress:
     def _step_fraction(self) -> float:
         return self.step.fraction if self.step else 0
 
+    @property
+    def status_before_decode(self) -> str:
+        """Its status in a few words while it waits or prefills, and nothing once it decodes."""
+        if self.waiting:
+            return "waiting"
+        return "" if self.phase is Phase.DECODE else f"prefill {self.fraction:.0%}"
+
     def __str__(self) -> str:
         """A status line."""
         if self.phase is Phase.ENCODE:

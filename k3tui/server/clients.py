@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from k3tui.scheduler.progress import JobProgress, Phase
+from k3tui.scheduler.progress import JobProgress
 from k3tui.text import one_line
 from k3tui.units import plural
 
@@ -22,11 +22,7 @@ class Client(NamedTuple):
     def status(self) -> str:
         """Its progress in a few words."""
         progress = self.progress
-        if progress.waiting:
-            return "waiting"
-        if progress.phase is not Phase.DECODE:
-            return f"prefill {progress.fraction:.0%}"
-        return f"decoding, {plural(progress.decoded, 'token')}"
+        return progress.status_before_decode or f"decoding, {plural(progress.decoded, 'token')}"
 
 
 def describe_server(url: str, clients: Sequence[Client]) -> str:

@@ -8,7 +8,6 @@ from k3tui.errors import UsageError
 from k3tui.server.bodies import Json
 
 Objects = Annotated[list[Json] | None, "a list of objects"]
-Object = Annotated[Json | None, "an object"]
 Text = Annotated[str | None, "a string"]
 
 _ONE_REPLY = {"n": (1,), "logprobs": (False,), "top_logprobs": (0,)}

@@ -10,7 +10,6 @@ import socket
 import subprocess
 import sys
 import time
-import uuid
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from pathlib import Path
@@ -23,6 +22,7 @@ from k3tui.files import data_dir, writing
 from k3tui.json_files import RecordError, read_record, write_record
 from k3tui.locks import FileLock, is_locked
 from k3tui.model import Budget
+from k3tui.running import new_record_path, remove_record
 from k3tui.sessions.store import SessionStore
 from k3tui.system import (
     KILL_COMMAND,
@@ -150,10 +150,8 @@ class WorkProcess:
         self.remove()
 
     def remove(self) -> None:
-        """Deletes its record, its lock file, and any record that a kill left half written."""
-        for suffix in (".json", ".lock", ".new"):
-            with suppress(OSError):
-                self.path.with_suffix(suffix).unlink()
+        """Deletes its record and its lock file."""
+        remove_record(self.path)
 
     def _wait(self, deadline: float) -> None:
         if self.runs_elsewhere():
@@ -235,7 +233,7 @@ class OwnProcess(WorkProcess):
 
     @classmethod
     def create(cls) -> Self:
-        path = data_dir() / "work" / f"{time.time():.0f}-{uuid.uuid4().hex[:8]}.json"
+        path = new_record_path(data_dir() / "work")
         with writing(path):
             path.parent.mkdir(0o700, exist_ok=True)
             return cls(path, WorkRecord(), FileLock.acquire(path.with_suffix(".lock")))

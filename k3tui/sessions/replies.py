@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from k3tui.generation.events import Finished, Token
 from k3tui.generation.job import Job
-from k3tui.scheduler.progress import JobProgress, Phase
+from k3tui.scheduler.progress import JobProgress
 from k3tui.scheduler.scheduler import Scheduler
 from k3tui.sessions.deadline import answer_tokens, seconds_for_reply
 from k3tui.sessions.session import Session
@@ -121,10 +121,8 @@ class Reply(Recorder):
     def __str__(self) -> str:
         """Its progress in a few words."""
         progress, count = self.progress, len(self.turn.tokens)
-        if progress.waiting:
-            return "waiting"
-        if progress.phase is not Phase.DECODE:
-            return f"prefill {progress.fraction:.0%}"
+        if progress.status_before_decode:
+            return progress.status_before_decode
         if self.turn.setup.chat:
             return f"{'reasoning' if self.turn.thinking else 'decoding'}, {plural(count, 'token')}"
         return f"{count:,} of {plural(self._limit, 'token')}"

@@ -5,7 +5,7 @@ from textual.widgets import Static
 
 from k3tui.catalog.names import short_name
 from k3tui.library.tasks import Tasks
-from k3tui.text import one_line, printable
+from k3tui.text import one_line
 from k3tui.widgets.gauges import bar
 
 _REFRESH_SECONDS = 0.5
@@ -44,4 +44,4 @@ class TaskLine(Static):
         if lines:
             self.update(Content("\n").join(lines))
         while self._tasks.outcomes and self.screen.is_active:
-            self.notify(printable(self._tasks.outcomes.popitem()[1]), markup=False)
+            self.notify(self._tasks.outcomes.popitem()[1])

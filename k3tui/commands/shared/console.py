@@ -54,9 +54,14 @@ class Console:
         for notice in self._registration.notices:
             self.note(notice)
 
+    @property
+    def needs_publishing(self) -> bool:
+        """Whether it is time for `publish`."""
+        return bool(self._registration and self._registration.needs_update)
+
     def publish(self, progress: object) -> None:
         """Sets the line that `k3tui status` shows, and prints nothing."""
-        if self._registration and self._registration.needs_update:
+        if self._registration and self.needs_publishing:
             self._registration.publish(str(progress))
 
     def _to_stderr(self, text: str) -> None:
@@ -107,7 +112,7 @@ class Console:
     @property
     def needs_update(self) -> bool:
         """Whether it is time for `show`."""
-        return self._needs_drawing or bool(self._registration and self._registration.needs_update)
+        return self._needs_drawing or self.needs_publishing
 
     @property
     def _needs_drawing(self) -> bool:

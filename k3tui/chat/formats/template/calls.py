@@ -120,7 +120,7 @@ class TaggedSyntax(CallSyntax):
         if not self._spelt:
             return super().opened_grammar(grammar, functions)
         up_to_tag = f"{ANY_TEXT} {literal(CALL)}"
-        text = grammar.terminal(f"/(?s:.+)/ & ~({up_to_tag} {ANY_TEXT})")
+        text = _text_without_start(grammar, up_to_tag)
         openings = [grammar.terminal(f"({up_to_tag}) & ~({up_to_tag} /(?s:.+)/)")]
         if grammar.marker(CALL) != literal(CALL):
             openings.append(f"{text}? {grammar.marker(CALL)}")
